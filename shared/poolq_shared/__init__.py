@@ -1,0 +1,1 @@
+"""The vocabulary that producers and workers both speak. Private: import `poolq` instead."""

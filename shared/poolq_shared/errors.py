@@ -1,0 +1,127 @@
+"""One exception for each status code that is not OK."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+from reprlib import Repr
+from typing import ClassVar
+
+from poolq_shared.limits import MAX_MESSAGE_BYTES
+from poolq_shared.status import StatusCode
+
+
+class PoolqError(Exception):
+    """The root of poolq's errors, with a `.status` and a `.message`.
+
+    >>> print(NotFound("no job 7"))
+    [ NOT_FOUND ] no job 7
+    """
+
+    status: ClassVar[StatusCode] = StatusCode.GENERAL_ERROR
+
+    def __init__(self, message: str) -> None:
+        encoded = message.encode(errors="backslashreplace")
+        self.message = encoded[:MAX_MESSAGE_BYTES].decode(errors="ignore")
+        super().__init__(self.message)
+
+    def __str__(self) -> str:
+        return f"[ {self.status.name} ] {self.message}"
+
+
+class GeneralError(PoolqError):
+    """Redis is unreachable, an output is not writable, or `time_limit` passed."""
+
+    status = StatusCode.GENERAL_ERROR
+
+
+class Unsupported(PoolqError):
+    """A dtype, layout, device kind or message version that poolq lacks."""
+
+    status = StatusCode.NOT_IMPLEMENTED
+
+
+class NetworkNotLoaded(PoolqError):
+    """No worker came within `queue_timeout`, or a kernel or driver failed to load."""
+
+    status = StatusCode.NETWORK_NOT_LOADED
+
+
+class ParameterMismatch(PoolqError):
+    """An invalid or ambiguous pooling, config or hint."""
+
+    status = StatusCode.PARAMETER_MISMATCH
+
+
+class NotFound(PoolqError):
+    """An unknown or expired id, file, dataset or device."""
+
+    status = StatusCode.NOT_FOUND
+
+
+class OutOfBounds(PoolqError):
+    """An index, number or path lies outside what is allowed."""
+
+    status = StatusCode.OUT_OF_BOUNDS
+
+
+class Unexpected(PoolqError):
+    """The job kept crashing its worker, or met a bug."""
+
+    status = StatusCode.UNEXPECTED
+
+
+class RequestBusy(PoolqError):
+    """There is no room for the job now."""
+
+    status = StatusCode.REQUEST_BUSY
+
+
+class ResultNotReady(PoolqError):
+    """The job is running."""
+
+    status = StatusCode.RESULT_NOT_READY
+
+
+class NotAllocated(PoolqError):
+    """Out of memory, or a tensor is gone from Redis."""
+
+    status = StatusCode.NOT_ALLOCATED
+
+
+class InferNotStarted(PoolqError):
+    """The job is queued."""
+
+    status = StatusCode.INFER_NOT_STARTED
+
+
+class NetworkNotRead(PoolqError):
+    """An input file or message cannot be read."""
+
+    status = StatusCode.NETWORK_NOT_READ
+
+
+class InferCancelled(PoolqError):
+    """The job was cancelled."""
+
+    status = StatusCode.INFER_CANCELLED
+
+
+_BY_STATUS = {error.status: error for error in PoolqError.__subclasses__()}
+_BRIEF = Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 80
+
+
+def error_for(status: StatusCode, message: str) -> PoolqError:
+    """The exception of a status that travelled as data."""
+    return _BY_STATUS[status](message)
+
+
+def invalid(field: str, value: object, valid: str) -> ParameterMismatch:
+    """The error for a setting, naming the field, its value and what would be valid."""
+    return ParameterMismatch(f"{field} must be {valid}, not {_BRIEF.repr(value)}")
+
+
+def not_one_of(field: str, value: object, choices: Collection[str]) -> ParameterMismatch:
+    """The error for a word that is not among `choices`, with the nearest one."""
+    message = invalid(field, value, f"one of {', '.join(choices)}").message
+    nearest = get_close_matches(value, choices, n=1) if isinstance(value, str) else []
+    return ParameterMismatch(f"{message}; did you mean {nearest[0]!r}?" if nearest else message)

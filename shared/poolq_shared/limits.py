@@ -1,0 +1,19 @@
+"""The stated limits. Each lies above what users bring; past one, poolq says OUT_OF_BOUNDS."""
+
+# NumPy allows 64 axes, but a layout has one letter for each, and real data stops near 6.
+MAX_RANK = 16
+
+# A kernel, stride, pad, dilation or output size. Sums of three still fit 32-bit arithmetic.
+MAX_EXTENT = 2**29
+
+# One input or output held in memory.
+MAX_TENSOR_BYTES = 2**38
+
+# The jobs of one `map`. Its handle keeps a record of each; `stream` has no such limit.
+MAX_BATCH_JOBS = 10_000_000
+
+# The description of one request, without its tensors.
+MAX_REQUEST_BYTES = 4 * 2**20
+
+# The text of an error. Longer ones are cut.
+MAX_MESSAGE_BYTES = 4096

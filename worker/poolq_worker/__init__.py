@@ -1,0 +1,1 @@
+"""The Celery worker and its engine. Private: import `poolq` instead."""
