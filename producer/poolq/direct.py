@@ -1,0 +1,77 @@
+"""Pools in this process, with no queue."""
+
+import sys
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from poolq_shared.cores import usable_cores
+from poolq_shared.devices import CPU, Device, parse_device
+from poolq_shared.errors import ParameterMismatch, invalid
+from poolq_shared.fields import whole
+from poolq_shared.plan import Plan, plan
+from poolq_shared.pooling import Pooling
+from poolq_shared.tensors import as_host_array
+
+if TYPE_CHECKING:
+    from poolq_worker.engine import Engine
+
+
+def pool(
+    x: Any,
+    pooling: Pooling,
+    *,
+    device: str | None = None,
+    out: Any = None,
+    num_threads: int = 0,
+) -> Any:
+    """Pools `x` here and now: NumPy in, NumPy out; CuPy in, CuPy out with no host copy.
+
+    `device` defaults to where `x` lies. `out` is an array to fill. `num_threads` caps the CPU
+    threads, and 0 allows every core.
+
+    >>> pool(np.array([1, 5, 2, 4]), Pooling("max", 2))
+    array([5, 4])
+    """
+    if not isinstance(pooling, Pooling):
+        raise invalid("pooling", pooling, 'a Pooling, such as Pooling("max", kernel=2)')
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(x, cupy.ndarray):
+        target, array_type = _device_of(x, device), cupy.ndarray
+    else:
+        x = as_host_array(x)
+        target, array_type = _named(device) or CPU, np.ndarray
+    resolved = plan(pooling, x.shape, x.dtype)
+    if out is not None:
+        _check_out(out, array_type, resolved)
+    threads = whole("num_threads", num_threads, 0) or usable_cores()
+    return _engine(target).pool(resolved, x, out, threads).output
+
+
+@cache
+def _engine(device: Device) -> "Engine":
+    from poolq_worker.engine import engine_for
+
+    return engine_for(device)
+
+
+def _named(device: str | None) -> Device | None:
+    return None if device is None or str(device).upper() == "AUTO" else parse_device(device)
+
+
+def _device_of(x: Any, device: str | None) -> Device:
+    own = Device("GPU", x.device.id)
+    if _named(device) not in (None, own, Device("GPU")):
+        raise ParameterMismatch(f"the input lies on {own}, but device is {device}; move it first")
+    return own
+
+
+def _check_out(out: Any, array_type: type, resolved: Plan) -> None:
+    shape, dtype = resolved.output_shape, resolved.problem.out_dtype
+    fits = isinstance(out, array_type) and (out.shape, out.dtype) == (shape, dtype)
+    if not fits or not getattr(out.flags, "writeable", True):
+        raise ParameterMismatch(
+            f"out must be a writable {array_type.__module__} array of shape {shape} and "
+            f"dtype {dtype}"
+        )
