@@ -1,0 +1,141 @@
+"""`Kernel`: what every strategy shares. It walks output rows, folds taps and writes results."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from poolq_worker.engine.cpu.codegen.axes import Axis, Taps
+from poolq_worker.engine.cpu.codegen.code import Code, Variable
+from poolq_worker.engine.cpu.codegen.memory import Memory
+from poolq_worker.engine.cpu.codegen.values import State, Value, bits
+from poolq_worker.engine.cpu.spec import AXIS_FIELDS, Spec
+
+
+@dataclass(frozen=True)
+class Row:
+    """Windows `begin` to `end` of one output row, and the input rows that lie under it."""
+
+    begin: Value
+    end: Value
+    source: Value  # The position of the first input row.
+    taps: tuple[Taps, ...]  # From there to the others.
+    divisor: Value  # The share of D and H in each window's count.
+    target: Value  # The position of the output row.
+    stage: tuple[Memory, ...] = ()  # If given, it holds the states of the rows, already folded.
+
+
+class Kernel:
+    def __init__(self, code: Code, spec: Spec, x: Memory, y: Memory, sizes: Memory) -> None:
+        self.code, self.spec, self.reducer, self.x, self.y = code, spec, spec.reducer, x, y
+        self.lanes = code.vector_bits // bits(spec.reducer.accumulator)
+        self.inner = sizes.load(1) if spec.inner is None else code.constant(spec.inner)
+        self.overflowed = Variable(code.constant(0, "bool"))
+        table = code.constant(2 + 3 * len(AXIS_FIELDS))
+        axes = []
+        for i, axis in enumerate(spec.axes):
+            axes.append(Axis(axis, sizes, 2 + i * len(AXIS_FIELDS), table))
+            table = axes[-1].table_end
+        self.d, self.h, self.w = axes
+
+    @contextmanager
+    def rows(self, begin: Value, end: Value) -> Iterator[Row]:
+        """Loops over the rows of output pixels `begin` to `end`, and keeps writes below `end`."""
+        code, d, h, w, inclusive = self.code, self.d, self.h, self.w, self.reducer.inclusive
+        self.y = replace(self.y, size=end * self.inner)
+        row_pitch = w.size * self.inner
+        plane_pitch = h.size * row_pitch
+        first, last = begin // w.out, (end - 1) // w.out
+        with code.loop(first // h.out, last // h.out + 1) as plane:
+            item, top = plane // d.out, plane * h.out
+            deep = d.window(plane - item * d.out, plane_pitch, inclusive)
+            with code.loop(first.maximum(top), (last + 1).minimum(top + h.out)) as row:
+                tall, left = h.window(row - top, row_pitch, inclusive), row * w.out
+                yield Row(
+                    begin=(begin - left).maximum(0),
+                    end=(end - left).minimum(w.out),
+                    source=item * d.size * plane_pitch + deep.offset + tall.offset,
+                    taps=(deep.taps, tall.taps),
+                    divisor=deep.divisor * tall.divisor,
+                    target=left * self.inner,
+                )
+
+    def staged(self, row: Row, scratch: Memory) -> Row:
+        """Folds a row's input rows into `scratch`, for windows that would each fold them again."""
+        parts = len(self.reducer.start())
+        size = scratch.size // parts
+        stage = tuple(scratch.part(size * i, size) for i in range(parts))
+        with self.code.loop(0, self.w.size * self.inner, 2 * self.lanes) as at:
+            for memory, value in zip(stage, self.fold(row, at, 2 * self.lanes), strict=True):
+                memory.write(at, value)
+        return replace(row, source=self.code.constant(0), taps=(), stage=stage)
+
+    def fold(self, row: Row, at: Value, lanes: int, *across: Taps) -> State:
+        """Folds the vectors that start `at` elements into each input row, and `across` from it."""
+        first = row.source + at
+        levels = [taps for taps in (*row.taps, *across) if taps.most != 1]
+
+        def read(position: Value) -> State:
+            if row.stage:
+                return tuple(memory.read(position, lanes) for memory in row.stage)
+            return self.reducer.load(self.x.read(position, lanes))
+
+        if not levels:
+            return read(first)
+        if row.stage or any(taps.most is None for taps in levels):
+            return self._fold_looped(read, first, lanes, levels)
+
+        positions = [
+            sum((taps.step * i for taps, i in zip(levels, tap, strict=True)), first)
+            for tap in itertools.product(*(range(taps.most or 0) for taps in levels))
+        ]
+        whole = self.x.holds(first, positions[-1], lanes)
+        for taps in levels:
+            whole &= taps.count >= (taps.most or 0)
+        state = Variable(*self.start(lanes))
+        with self.code.either(whole, likely=True) as (then, otherwise):
+            with then:
+                states = (self.reducer.load(self.x.load(p, lanes)) for p in positions)
+                state.set(*reduce(self.reducer.step, states))
+            with otherwise:
+                state.set(*self._fold_looped(read, first, lanes, levels))
+        return state.get()
+
+    def _fold_looped(
+        self, read: Callable[[Value], State], at: Value, lanes: int, levels: Sequence[Taps]
+    ) -> State:
+        state = Variable(*self.start(lanes))
+        with ExitStack() as loops:
+            for taps in levels:
+                at += loops.enter_context(self.code.loop(0, taps.count)) * taps.step
+            state.set(*self.reducer.step(state.get(), read(at)))
+        return state.get()
+
+    def start(self, lanes: int) -> State:
+        accumulator = self.reducer.accumulator
+        return tuple(
+            self.code.constant(value, accumulator, lanes) for value in self.reducer.start()
+        )
+
+    def between(self, low: Value | int, high: Value, lanes: int) -> Value:
+        """A mask of the lanes from `low` up to `high`."""
+        dtype = f"int{min(max(bits(self.reducer.accumulator), 16), 32)}"
+        low, high = (self.code.index(n).maximum(0).minimum(lanes).to(dtype) for n in (low, high))
+        lane = self.code.vector(range(lanes), dtype)
+        return (lane >= low) & (lane < high)
+
+    def keep(self, mask: Value, state: State) -> State:
+        """Empties the lanes outside `mask`."""
+        return tuple(map(mask.where, state, self.reducer.start()))
+
+    def finish(self, row: Row, at: Value, state: State, count: Value, live: int) -> None:
+        """Writes results `at` elements into the output row. Lanes from `live` on are undefined.
+
+        Spare lanes spill over later results, so a strategy must write in ascending order.
+        """
+        overflowed = self.reducer.overflowed(state)
+        if overflowed is not None:
+            defined = self.code.vector([i < live for i in range(overflowed.lanes or 0)], "bool")
+            self.overflowed.set(self.overflowed.get()[0] | defined.where(overflowed, 0).any())
+        self.y.write(row.target + at, self.reducer.finish(state, count))

@@ -1,0 +1,71 @@
+"""`Memory`: an array that kernels read and write in whole vectors.
+
+No loop has a scalar tail. A vector runs on past the end of its row, and those lanes are ignored
+or written again later. Only at the ends of the array do `read` and `write` go lane by lane.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numba.core.cgutils import alloca_once
+
+from poolq_worker.engine.cpu.codegen.code import Code
+from poolq_worker.engine.cpu.codegen.values import Value, bits, llvm_type
+
+
+@dataclass(frozen=True)
+class Memory:
+    code: Code
+    pointer: Any
+    dtype: str
+    size: Value
+
+    def part(self, start: Value, size: Value) -> "Memory":
+        return Memory(self.code, self._address(start), self.dtype, size)
+
+    def load(self, at: Value | int, lanes: int | None = None) -> Value:
+        """Unchecked: every lane must lie in the array."""
+        loaded = self.code.builder.load(self._address(at, lanes), align=bits(self.dtype) // 8)
+        return Value(self.code, loaded, self.dtype)
+
+    def store(self, at: Value | int, value: Value) -> None:
+        """Unchecked: every lane must lie in the array."""
+        address = self._address(at, value.lanes)
+        self.code.builder.store(value.ir, address, align=bits(self.dtype) // 8)
+
+    def holds(self, first: Value, last: Value, lanes: int) -> Value:
+        """Whether every vector that starts from `first` to `last` lies in the array."""
+        return (first >= 0) & (last <= self.size - lanes)
+
+    def read(self, at: Value, lanes: int) -> Value:
+        """Lanes outside the array hold any value."""
+        code, spare = self.code, self._spare(lanes)
+        outside = ~self.holds(at, at, lanes)
+        with code.when(outside, likely=False):
+            spare.store(0, code.constant(0, self.dtype, lanes))
+            with code.loop(at.maximum(0), (at + lanes).minimum(self.size)) as i:
+                spare.store(i - at, self.load(i))
+        source = code.builder.select(outside.ir, spare._address(0), self._address(at))
+        return Memory(code, source, self.dtype, spare.size).load(0, lanes)
+
+    def write(self, at: Value, value: Value) -> None:
+        """Lanes past the end of the array are dropped."""
+        lanes = value.lanes or 1
+        with self.code.either(at <= self.size - lanes, likely=True) as (then, otherwise):
+            with then:
+                self.store(at, value)
+            with otherwise:
+                spare = self._spare(lanes)
+                spare.store(0, value)
+                with self.code.loop(at, self.size) as i:
+                    self.store(i, spare.load(i - at))
+
+    def _spare(self, lanes: int) -> "Memory":
+        slot = alloca_once(self.code.builder, llvm_type(self.dtype), size=lanes)
+        return Memory(self.code, slot, self.dtype, self.code.constant(lanes))
+
+    def _address(self, at: Value | int, lanes: int | None = None) -> Any:
+        builder = self.code.builder
+        elements = builder.bitcast(self.pointer, llvm_type(self.dtype).as_pointer())
+        element = builder.gep(elements, [self.code.index(at).ir])
+        return builder.bitcast(element, llvm_type(self.dtype, lanes).as_pointer())

@@ -1,0 +1,73 @@
+"""`shuffle`: small windows over few channels. A vector holds the results of many windows.
+
+The input under them is loaded once, folded down its rows, and folded across by shuffles, without
+leaving the registers.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from poolq_worker.engine.cpu.codegen.code import Variable
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
+from poolq_worker.engine.cpu.codegen.values import State
+
+
+def emit(kernel: Kernel, row: Row) -> None:
+    code, w, reducer, lanes = kernel.code, kernel.w, kernel.reducer, kernel.lanes
+    axis, inner = kernel.spec.axes[2], kernel.spec.inner or 1
+    taps, stride, dilation = axis.kernel or 1, axis.stride or 1, axis.dilation or 1
+
+    def reach(windows: int) -> int:
+        return ((windows - 1) * stride + (taps - 1) * dilation + 1) * inner
+
+    # Giving up a window or two often saves a whole vector of input.
+    windows = max(range(1, lanes // inner + 1), key=lambda n: n / (-(-reach(n) // lanes) + 1))
+    span = -(-reach(windows) // lanes) * lanes
+
+    def across(step: Callable[[State, State], State], state: State) -> State:
+        return _Across(step, inner, lanes).fold(state, windows, taps, stride, dilation)
+
+    with code.loop(row.begin, row.end, windows) as i:
+        at = (i * stride - w.before) * inner
+        low, high = code.constant(0) - at, w.size * inner - at
+        state = Variable(*kernel.fold(row, at, span))
+        count = Variable(code.constant(taps, reducer.counter, lanes))
+        with code.when((low > 0) | (high < reach(windows))):
+            counted = inside = kernel.between(low, high, span)
+            if reducer.inclusive:
+                counted = kernel.between(0, high + w.after * inner, span)
+            state.set(*kernel.keep(inside, state.get()))
+            ones = counted.where(code.constant(1, reducer.counter, span), 0)
+            count.set(*across(lambda a, b: (a[0] + b[0],), (ones,)))
+        divisor = count.get()[0] * row.divisor.to(reducer.counter)
+        kernel.finish(row, i * inner, across(reducer.step, state.get()), divisor, windows * inner)
+
+
+@dataclass(frozen=True)
+class _Across:
+    step: Callable[[State, State], State]
+    inner: int
+    lanes: int
+
+    def fold(self, pixels: State, windows: int, taps: int, stride: int, dilation: int) -> State:
+        """Folds each window in about log2(taps) steps: a window is half as many pairs of taps."""
+        if taps == 1:
+            return self._pick(pixels, 0, stride, windows)
+        if taps % 2:
+            last = self._pick(pixels, (taps - 1) * dilation, stride, windows)
+            return self.step(self.fold(pixels, windows, taps - 1, stride, dilation), last)
+        gap = math.gcd(stride, 2 * dilation) if taps > 2 else stride
+        count = ((windows - 1) * stride + (taps - 2) * dilation) // gap + 1
+        pairs = self.step(*(self._pick(pixels, first, gap, count) for first in (0, dilation)))
+        return self.fold(pairs, windows, taps // 2, stride // gap, 2 * dilation // gap)
+
+    def _pick(self, pixels: State, first: int, gap: int, count: int) -> State:
+        """`count` evenly spaced pixels, in whole vectors."""
+        picks: list[int | None] = [
+            (first + i * gap) * self.inner + channel
+            for i in range(count)
+            for channel in range(self.inner)
+        ]
+        picks += [None] * (-len(picks) % self.lanes)
+        return tuple(part.take(picks) for part in pixels)

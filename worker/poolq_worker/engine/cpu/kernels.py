@@ -1,0 +1,67 @@
+"""This process's kernels, each made ready once the work that it would save has paid for it."""
+
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+
+from poolq_shared.dtypes import Array
+from poolq_worker.engine.cpu.spec import Spec
+
+# Takes x, y, the table of sizes, scratch memory and a range of output pixels, and checks none of
+# them. Returns whether the accumulator may have overflowed.
+Function = Callable[[Array, Array, Array, Array, int, int], bool]
+
+_COMPILER = "poolq_worker.engine.cpu.compiler"
+
+# Rough prices in seconds. Waiting until NumPy has cost as much at most doubles the best total.
+_IMPORT_SECONDS = 0.4
+_LOAD_SECONDS = 0.01
+_COMPILE_SECONDS = 0.2
+
+# A fork waits for it, so that no child inherits a compiler that is half way through a kernel.
+_lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+class LazyKernel:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.function: Function | None = None
+        self._spent = 0.0
+        self._sought_on_disk = False
+
+    def earn(self, seconds: float) -> Function | None:
+        """Counts work that would take NumPy `seconds`, and gives the kernel if it is due."""
+        self._spent += seconds
+        price = _COMPILE_SECONDS if self._sought_on_disk else _LOAD_SECONDS
+        if self._spent < price + (0 if _COMPILER in sys.modules else _IMPORT_SECONDS):
+            return None
+        return self._prepare(may_compile=self._spent >= _COMPILE_SECONDS)
+
+    def require(self) -> Function:
+        function = self.function or self._prepare(may_compile=True)
+        assert function is not None
+        return function
+
+    def _prepare(self, may_compile: bool) -> Function | None:
+        with _lock:
+            if self.function is None:
+                compiler = importlib.import_module(_COMPILER)
+                result = compiler.load(self.spec)
+                self._sought_on_disk = True
+                if result is None and may_compile:
+                    result = compiler.create(self.spec)
+                if result is not None:
+                    # The entry point does not keep its own machine code alive.
+                    self._result, self.function = result, result.entry_point
+        return self.function
+
+
+@cache
+def kernel_for(spec: Spec) -> LazyKernel:
+    return LazyKernel(spec)

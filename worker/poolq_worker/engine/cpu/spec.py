@@ -1,0 +1,47 @@
+"""What a kernel knows when it is compiled, and what it is told when it runs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from poolq_shared.dtypes import Array
+from poolq_shared.problem import Problem
+from poolq_worker.engine.cpu.reducers import Reducer
+
+# The fields of an `Axis` that the table of sizes holds, in order.
+AXIS_FIELDS = ("size", "out", "kernel", "stride", "dilation", "before", "after")
+
+
+@dataclass(frozen=True, slots=True)
+class AxisSpec:
+    """The fields of an `Axis` that are constants. The kernel reads the rest at run time."""
+
+    kernel: int | None = None
+    stride: int | None = None
+    dilation: int | None = None
+    adaptive: bool = False
+    unit: bool = False  # One window over one element.
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """One kernel. Every field has few values, so any number of shapes share a few kernels."""
+
+    strategy: str
+    reducer: Reducer
+    axes: tuple[AxisSpec, ...]
+    inner: int | None = None
+    lanes: int | None = None  # The most channels that are worth reducing at once.
+    staged: bool = False  # Whether a window's rows are first reduced into scratch memory.
+
+    @property
+    def name(self) -> str:
+        return f"numba.{self.strategy}{'.staged' if self.staged else ''}"
+
+
+def size_table(problem: Problem) -> Array:
+    """`outer`, `inner`, each axis's fields, and each adaptive axis's (first, count) pairs."""
+    fields = [getattr(axis, field) for axis in problem.axes for field in AXIS_FIELDS]
+    windows = [axis.windows() for axis in problem.axes if axis.adaptive]
+    pairs = [np.stack([table.first, table.count], axis=1).ravel() for table in windows]
+    return np.concatenate([[problem.outer, problem.inner, *fields], *pairs], dtype=np.int64)

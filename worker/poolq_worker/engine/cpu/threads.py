@@ -1,0 +1,27 @@
+"""Splits one problem over threads."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from itertools import pairwise
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count() or 1, thread_name_prefix="poolq-cpu")
+
+
+# A child has none of its parent's threads.
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def split(work: Callable[[int, int], bool], total: int, parts: int) -> bool:
+    """Runs `work` on even shares of `range(total)`, and says whether any returned true."""
+    mine, *others = pairwise(total * i // parts for i in range(parts + 1))
+    futures = [_pool().submit(work, *share) for share in others]
+    try:
+        first = work(*mine)
+    finally:
+        wait(futures)
+    return any([first, *(future.result() for future in futures)])
