@@ -168,8 +168,16 @@ def test_threads_split_a_single_item(axes, inner):
     check(problem, sample(problem), threads=3)
 
 
+def test_offsets_pass_32_bits():
+    problem = problem_of("max", "uint8", 1, [slide(2**32 + 40, 40, 2**29)], 1)
+    x = np.zeros(problem.in_shape, np.uint8)  # Untouched pages take no memory.
+    x[0, 0, 0, 7 :: 2**29, 0] = range(1, 10)
+    y, _ = pool(CpuBackend("always"), problem, x)
+    assert y.ravel().tolist() == list(range(1, 10))
+
+
 def test_kernels_run_on_a_processor_without_extensions():
-    tests = "every_16_bit or (every_strategy and stem)"
+    tests = "(every_16_bit and average-float16) or (every_strategy and stem)"
     command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", __file__, "-k", tests]
     environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

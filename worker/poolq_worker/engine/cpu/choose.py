@@ -54,7 +54,7 @@ def choose(problem: Problem) -> Spec | None:
 
     if packed and not w.adaptive and w.stride <= _SHUFFLE_STRIDE and w.extent <= _SHUFFLE_EXTENT:
         strategy, staged, chain = "shuffle", False, rows + w.kernel
-        axes = (*_unrolled(d, h), AxisSpec(w.kernel, w.stride, w.dilation))
+        axes = (*_unrolled(d, h), AxisSpec(w.kernel, w.stride, w.dilation, w.clipped))
     elif packed and w.dilation == 1:
         strategy, steps = "spans", columns // _SPAN_LANES + 8
         chain = rows + steps if staged else rows * steps
@@ -83,7 +83,9 @@ def _is_global(axis: Axis) -> bool:
 def _looped(axis: Axis) -> AxisSpec:
     if axis == _UNIT:
         return AxisSpec(1, 1, 1, unit=True)
-    return AxisSpec(dilation=1 if axis.dilation == 1 else None, adaptive=axis.adaptive)
+    if axis.adaptive:
+        return AxisSpec(dilation=1, adaptive=True)
+    return AxisSpec(dilation=1 if axis.dilation == 1 else None, clipped=axis.clipped)
 
 
 def _unrolled(*axes: Axis) -> tuple[AxisSpec, ...]:

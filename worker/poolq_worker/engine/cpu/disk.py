@@ -9,7 +9,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-# At about 20 KB each, 10 MB: many times the kernels that one project uses.
+# At about 30 KB each, 15 MB: many times the kernels that one project uses.
 MAX_ENTRIES = 512
 
 _CHECKSUM_BYTES = 32

@@ -19,6 +19,7 @@ class AxisSpec:
     kernel: int | None = None
     stride: int | None = None
     dilation: int | None = None
+    clipped: bool = False
     adaptive: bool = False
     unit: bool = False  # One window over one element.
 

@@ -30,8 +30,10 @@ class Axis:
     def __init__(self, spec: AxisSpec, sizes: Memory, at: int, table: Value) -> None:
         """Reads its fields from `sizes[at:]`, and adaptive windows from `sizes[table:]`."""
         known = {"kernel": spec.kernel, "stride": spec.stride, "dilation": spec.dilation}
+        if not spec.clipped:
+            known |= {"before": 0, "after": 0}
         if spec.unit:
-            known |= {"size": 1, "out": 1, "before": 0, "after": 0}
+            known |= {"size": 1, "out": 1}
         self.size, self.out, self.kernel, self.stride, self.dilation, self.before, self.after = (
             sizes.load(at + i) if (value := known.get(name)) is None else sizes.code.constant(value)
             for i, name in enumerate(AXIS_FIELDS)
@@ -41,11 +43,11 @@ class Axis:
 
     def window(self, i: Value, pitch: Value, inclusive: bool) -> Window:
         """Window `i`, where neighbours along this axis lie `pitch` elements apart."""
-        if self._spec.unit:
-            first, count, divisor = self.before, self.size, self.size
-        elif self._spec.adaptive:
+        if self._spec.adaptive:
             first, count = (self._sizes.load(self._table + i * 2 + field) for field in range(2))
             divisor = count
+        elif not self._spec.clipped:
+            first, count, divisor = i * self.stride, self.kernel, self.kernel
         else:
             start = i * self.stride - self.before
             skipped = self._taps_within((self.before - i * self.stride).maximum(0))

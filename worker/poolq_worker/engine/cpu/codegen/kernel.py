@@ -1,16 +1,17 @@
 """`Kernel`: what every strategy shares. It walks output rows, folds taps and writes results."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 from poolq_worker.engine.cpu.codegen.axes import Axis, Taps
 from poolq_worker.engine.cpu.codegen.code import Code, Variable
 from poolq_worker.engine.cpu.codegen.memory import Memory
 from poolq_worker.engine.cpu.codegen.values import State, Value, bits
 from poolq_worker.engine.cpu.spec import AXIS_FIELDS, Spec
+
+Read = Callable[[Value], State]
 
 
 @dataclass(frozen=True)
@@ -75,36 +76,38 @@ class Kernel:
         """Folds the vectors that start `at` elements into each input row, and `across` from it."""
         first = row.source + at
         levels = [taps for taps in (*row.taps, *across) if taps.most != 1]
+        sources = row.stage or (self.x,)
 
-        def read(position: Value) -> State:
-            if row.stage:
-                return tuple(memory.read(position, lanes) for memory in row.stage)
-            return self.reducer.load(self.x.read(position, lanes))
+        def fetch(get: Callable[[Memory, Value, int], Value], position: Value) -> State:
+            vectors = tuple(get(memory, position, lanes) for memory in sources)
+            return vectors if row.stage else self.reducer.load(*vectors)
 
+        checked, unchecked = partial(fetch, Memory.read), partial(fetch, Memory.load)
         if not levels:
-            return read(first)
-        if row.stage or any(taps.most is None for taps in levels):
-            return self._fold_looped(read, first, lanes, levels)
+            return checked(first)
+        last = sum((taps.step * (taps.count - 1) for taps in levels), first)
+        easy = sources[0].holds(first, last, lanes)
+        unroll = all(taps.most for taps in levels)
+        if unroll:
+            for taps in levels:
+                easy &= taps.count >= (taps.most or 0)
 
-        positions = [
-            sum((taps.step * i for taps, i in zip(levels, tap, strict=True)), first)
-            for tap in itertools.product(*(range(taps.most or 0) for taps in levels))
-        ]
-        whole = self.x.holds(first, positions[-1], lanes)
-        for taps in levels:
-            whole &= taps.count >= (taps.most or 0)
         state = Variable(*self.start(lanes))
-        with self.code.either(whole, likely=True) as (then, otherwise):
+        with self.code.either(easy, likely=True) as (then, otherwise):
             with then:
-                states = (self.reducer.load(self.x.load(p, lanes)) for p in positions)
-                state.set(*reduce(self.reducer.step, states))
+                fold = self._fold_unrolled if unroll else partial(self._fold_looped, lanes)
+                state.set(*fold(unchecked, first, levels))
             with otherwise:
-                state.set(*self._fold_looped(read, first, lanes, levels))
+                state.set(*self._fold_looped(lanes, checked, first, levels))
         return state.get()
 
-    def _fold_looped(
-        self, read: Callable[[Value], State], at: Value, lanes: int, levels: Sequence[Taps]
-    ) -> State:
+    def _fold_unrolled(self, read: Read, at: Value, levels: Sequence[Taps]) -> State:
+        positions = [at]
+        for taps in levels:
+            positions = [p + taps.step * i for p in positions for i in range(taps.most or 0)]
+        return reduce(self.reducer.step, map(read, positions))
+
+    def _fold_looped(self, lanes: int, read: Read, at: Value, levels: Sequence[Taps]) -> State:
         state = Variable(*self.start(lanes))
         with ExitStack() as loops:
             for taps in levels:

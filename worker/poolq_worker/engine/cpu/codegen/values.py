@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -48,14 +49,14 @@ class Value:
         one = self.code.builder.insert_element(nothing, other.ir, ir.IntType(32)(0))
         return Value(self.code, one, other.dtype).take([0] * self.lanes)
 
-    def take(self, lanes: Sequence[int | None]) -> Value:
-        """The given lanes, in that order. None leaves a lane undefined."""
-        index = ir.IntType(32)
+    def take(self, lanes: Sequence[int | None], more: Value | None = None) -> Value:
+        """The given lanes of this vector followed by `more`. None leaves a lane undefined."""
+        index, second = ir.IntType(32), (more or self).ir
         picks = [index(ir.Undefined if lane is None else lane) for lane in lanes]
         order = ir.VectorType(index, len(picks))
         # llvmlite's constructor refuses undefined lanes, which LLVM allows.
-        taken = self.code.builder.shuffle_vector(self.ir, self.ir, order([0] * len(picks)))
-        taken.operands = (self.ir, self.ir, order(picks))
+        taken = self.code.builder.shuffle_vector(self.ir, second, order([0] * len(picks)))
+        taken.operands = (self.ir, second, order(picks))
         return self._same(taken)
 
     def to(self, dtype: str) -> Value:
@@ -90,12 +91,13 @@ class Value:
         if self.dtype in _FLOATS and self.code.is_arm:
             return self._call("maximum", self.like(other))
         greater = (self > other).where(self, other)
-        return greater if self._int else self.is_nan().where(self, greater)
+        # x86's instruction gives its second operand if either is NaN, which leaves one to check.
+        return greater if self._int else self.is_nan().where(self.like(math.nan), greater)
 
     def minimum(self, other: Value | float) -> Value:
         """The lesser, or NaN if either is."""
         lesser = (self < other).where(self, other)
-        return lesser if self._int else self.is_nan().where(self, lesser)
+        return lesser if self._int else self.is_nan().where(self.like(math.nan), lesser)
 
     def rint(self) -> Value:
         return self._call("rint")
@@ -104,7 +106,7 @@ class Value:
         return Value(self.code, self.code.builder.fcmp_unordered("uno", self.ir, self.ir), "bool")
 
     def is_finite(self) -> Value:
-        return self._call("fabs") < float("inf")
+        return self._call("fabs") < math.inf
 
     def __add__(self, other: Value | float) -> Value:
         return self._apply(self._pick("fadd", "add", "add"), other)
