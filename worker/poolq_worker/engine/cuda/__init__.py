@@ -1,0 +1,1 @@
+"""The GPU back end: CUDA kernels run through CuPy."""

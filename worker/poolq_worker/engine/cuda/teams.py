@@ -1,0 +1,103 @@
+"""The strategies for any window: kernels/teams.cu.
+
+"windows" gives each window a thread, "teams" several, and "parts" several blocks.
+"""
+
+import math
+from dataclasses import replace
+
+from poolq_shared.geometry import Axis
+from poolq_shared.problem import Problem
+from poolq_worker.engine.cuda.recipe import Program, Recipe, Step, Target
+from poolq_worker.engine.cuda.reducers import reducer_for
+from poolq_worker.engine.cuda.sizes import Divisor, divide_up, most_inside, write_sizes
+
+_BLOCK = 256
+_WARP = 32
+# CUDA's limits on a block's z and a grid's y.
+_MAX_WINDOWS = 64
+_MAX_PARTS = 65535
+# The bytes that a thread should have in flight, and the fewest and most loads that carry them.
+_FLIGHT_BYTES = 64
+_MIN_BATCH, _MAX_BATCH = 4, 16
+# The taps that each thread must be left with, for a split to pay for its second launch.
+_PART_TAPS = 32
+# A float64 sum of this many terms errs by under 1e-12, so no thread adds more one by one.
+_LONGEST_CHAIN = 4096
+# Threads for each processor: enough waves that the last, part-filled one matters little.
+_BUSY_THREADS = 4096
+# The widest pack whose states fit the 48 KB of shared memory with room for several blocks.
+_MAX_CHANNELS = 8
+
+
+def recipe(problem: Problem, target: Target) -> Recipe:
+    reducer = reducer_for(problem)
+    problem = _flattened(problem)
+    d, h, w = problem.axes
+    widest = target.alignment // problem.dtype.itemsize
+    along = problem.inner == 1 and w.dilation == 1 and not w.adaptive
+    if along:
+        pack = math.gcd(widest, w.size, w.kernel, w.before, w.stride if w.out > 1 else 0)
+    else:
+        pack = math.gcd(widest, problem.inner, _MAX_CHANNELS)
+    taps_w = most_inside(w) // (pack if along else 1)
+    taps = most_inside(d) * most_inside(h) * taps_w
+    windows = problem.outer * d.out * h.out * w.out
+    packs = divide_up(problem.inner, pack)
+    channel_blocks = divide_up(packs, _WARP)
+    width = divide_up(packs, channel_blocks)
+    batch = min(_MAX_BATCH, _FLIGHT_BYTES // (pack * problem.dtype.itemsize))
+    if taps < 2 * batch:
+        batch = _MIN_BATCH
+    spare = _BUSY_THREADS * target.processors // (windows * packs)
+    team, parts = _share(taps, taps_w, width, batch, spare)
+    depth = min(_BLOCK // (width * team), _MAX_WINDOWS)
+
+    divisors = map(Divisor, (channel_blocks, most_inside(h), taps_w))
+    sizes = write_sizes(problem, [windows, taps, team, parts, *divisors], target.dedicated)
+    constants: dict[str, int | str] = {
+        **sizes.constants,
+        "REDUCER": reducer.type,
+        "BLOCK": _BLOCK,
+        "BATCH": batch,
+        "RANK": 3 if d != Axis() else 2 if h != Axis() else 1,
+        "ALONG": int(along),
+        "PACK": pack,
+    }
+    program = Program("teams.cu", tuple(constants.items()))
+    grid = (divide_up(windows, depth) * channel_blocks, parts)
+    step = Step("teams", grid, (width, team, depth))
+    if parts == 1:
+        name = "cuda.teams" if team > 1 else "cuda.windows"
+        return Recipe(name, program, sizes.argument, (step,), 0)
+    outputs = windows * problem.inner
+    join = Step("join", (outputs,), (1, min(_BLOCK, 1 << (parts - 1).bit_length())))
+    scratch = outputs * parts * reducer.state_bytes
+    return Recipe("cuda.parts", program, sizes.argument, (step, join), scratch)
+
+
+def _flattened(problem: Problem) -> Problem:
+    """Joins W to H while a window takes whole rows, so that a global pooling has one axis."""
+    d, h, w = problem.axes
+    for _ in range(2):
+        whole = w.out == 1 and w.kernel == w.size and w.dilation == 1 and not w.clipped
+        if not whole or h.adaptive or h.dilation > 1:
+            break
+        n = w.size
+        w = Axis(h.size * n, h.out, h.kernel * n, h.stride * n, 1, h.before * n, h.after * n)
+        d, h = Axis(), d
+    return replace(problem, axes=(d, h, w))
+
+
+def _share(taps: int, taps_w: int, width: int, batch: int, spare: int) -> tuple[int, int]:
+    """The threads of a block that share a window, and the blocks that do.
+
+    `spare` is the number of threads for each output that would keep the GPU busy.
+    """
+    # A team reads a window's row in whole lines of memory, as lone threads would not.
+    to_coalesce = min(taps_w, _WARP // width)
+    for_accuracy = divide_up(taps, _LONGEST_CHAIN)
+    members = max(for_accuracy, min(max(to_coalesce, spare), taps // batch))
+    team = 1 << min(members, _BLOCK // width).bit_length() - 1
+    parts = max(divide_up(for_accuracy, team), min(spare, taps // _PART_TAPS) // team)
+    return team, min(parts, _MAX_PARTS)
