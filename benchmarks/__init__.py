@@ -1,0 +1,1 @@
+"""Benchmarks of poolq beside its peers."""

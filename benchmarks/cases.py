@@ -1,0 +1,85 @@
+"""The problems that the kernel benchmark times."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from poolq import Pooling
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    layout: str
+    shape: tuple[int, ...]  # In the order of `layout`.
+    mode: str
+    kernel: int
+    stride: int
+    pad: int = 0
+    dtype: str = "float32"
+
+    @property
+    def pooling(self) -> Pooling:
+        return Pooling(self.mode, self.kernel, stride=self.stride, pad=self.pad, layout=self.layout)
+
+    @property
+    def rank(self) -> int:
+        return sum(letter in "DHW" for letter in self.layout)
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout.endswith("C")
+
+    @property
+    def is_global(self) -> bool:
+        sizes = {n for letter, n in zip(self.layout, self.shape, strict=True) if letter in "DHW"}
+        return sizes == {self.kernel} and self.pad == 0
+
+    def channels_first(self, array: Any) -> Any:
+        """A view of an input or output with the axes N, C and then the pooled ones."""
+        missing = "".join(letter for letter in "NC" if letter not in self.layout)
+        layout = missing + self.layout
+        order = [layout.index(letter) for letter in "NCDHW" if letter in layout]
+        return array[(None,) * len(missing)].transpose(order)
+
+
+class Contender(NamedTuple):
+    name: str
+    run: Callable[[], Any]
+    result: Callable[[], Any] | None  # The output, channels first; None for the floor.
+
+
+def _stems(n: int) -> list[Case]:
+    first, last = (n, 64, 112, 112), (n, 112, 112, 64)
+    return [
+        Case("stem: max 3/2", "NCHW", first, "max", 3, 2, 1),
+        Case("stem, NHWC", "NHWC", last, "max", 3, 2, 1),
+        Case("stem, float16", "NCHW", first, "max", 3, 2, 1, "float16"),
+        Case("stem, float16 NHWC", "NHWC", last, "max", 3, 2, 1, "float16"),
+    ]
+
+
+_INCLUSIVE = "average_inclusive"
+
+CPU_CASES = [
+    *_stems(8)[:3],
+    Case("max 2", "NCHW", (8, 64, 224, 224), "max", 2, 2),
+    Case("inclusive average 3/1", "NCHW", (8, 256, 35, 35), _INCLUSIVE, 3, 1, 1),
+    Case("max 5/1", "NCHW", (8, 512, 20, 20), "max", 5, 1, 2),
+    Case("max 13/1", "NCHW", (8, 512, 20, 20), "max", 13, 1, 6),
+    Case("global average", "NCHW", (32, 2048, 7, 7), "average", 7, 7),
+    Case("max 2, 3-D", "NCDHW", (2, 32, 32, 64, 64), "max", 2, 2),
+    Case("average 2, uint8 HWC", "HWC", (4096, 4096, 3), "average", 2, 2, dtype="uint8"),
+    Case("average 2, uint16 DHW", "DHW", (128, 512, 512), "average", 2, 2, dtype="uint16"),
+]
+
+GPU_CASES = [
+    *_stems(256),
+    Case("max 2", "NCHW", (64, 64, 224, 224), "max", 2, 2),
+    Case("inclusive average 3/1", "NCHW", (256, 256, 35, 35), _INCLUSIVE, 3, 1, 1),
+    Case("max 5/1", "NCHW", (256, 512, 20, 20), "max", 5, 1, 2),
+    Case("max 13/1", "NCHW", (256, 512, 20, 20), "max", 13, 1, 6),
+    Case("global average", "NCHW", (1024, 2048, 7, 7), "average", 7, 7),
+    Case("max 2, 3-D", "NCDHW", (16, 32, 32, 128, 128), "max", 2, 2),
+    Case("inclusive average 3/2, 3-D", "NCDHW", (16, 32, 32, 128, 128), _INCLUSIVE, 3, 2, 1),
+]

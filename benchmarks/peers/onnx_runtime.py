@@ -1,0 +1,55 @@
+"""ONNX Runtime on one CPU thread."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnx import helper
+
+from benchmarks.cases import Case, Contender
+
+NAME = "ONNX Runtime"
+VERSION = ort.__version__
+
+ort.disable_telemetry_events()
+
+
+def contenders(case: Case, x: Any) -> Iterator[Contender]:
+    """It has only channels-first pooling, so it is given such a copy, made off the clock."""
+    if x.dtype.kind != "f":
+        return
+    x = np.ascontiguousarray(case.channels_first(x))
+    levels = ort.GraphOptimizationLevel
+    for level in (levels.ORT_ENABLE_BASIC, levels.ORT_ENABLE_ALL):
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.graph_optimization_level = level
+        session = ort.InferenceSession(_model(case, x), options, ["CPUExecutionProvider"])
+
+        def run(session: Any = session) -> Any:
+            return session.run(None, {"x": x})[0]
+
+        yield Contender(NAME, run, run)
+
+
+def _model(case: Case, x: Any) -> bytes:
+    operator = "MaxPool" if case.mode == "max" else "AveragePool"
+    settings: dict[str, Any] = {
+        "kernel_shape": [case.kernel] * case.rank,
+        "strides": [case.stride] * case.rank,
+        "pads": [case.pad] * 2 * case.rank,
+    }
+    if case.mode == "average_inclusive":
+        settings["count_include_pad"] = 1
+    if case.is_global:
+        operator, settings = f"Global{operator}", {}
+    element = helper.np_dtype_to_tensor_dtype(x.dtype)
+    graph = helper.make_graph(
+        [helper.make_node(operator, ["x"], ["y"], **settings)],
+        "pool",
+        [helper.make_tensor_value_info("x", element, x.shape)],
+        [helper.make_tensor_value_info("y", element, None)],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return model.SerializeToString()
