@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from collections.abc import Collection
 from numbers import Real
 from typing import Any
@@ -53,3 +54,11 @@ def word(field: str, value: Any, choices: Collection[str]) -> str:
 
 def is_sequence(value: object) -> bool:
     return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def seconds_from_environment(variable: str, default: float) -> float:
+    text = os.environ.get(variable)
+    try:
+        return positive(variable, float(text)) if text else default
+    except ValueError:
+        raise invalid(variable, text, "a number of seconds") from None

@@ -1,7 +1,7 @@
 """`Plan`: a pooling resolved against one shape and dtype, with all that can be refused refused."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -98,3 +98,17 @@ def _bytes(what: str, shape: Shape, dtype: DType) -> int:
             f"an {what} of shape {shape} takes {size:,} bytes; the limit is {MAX_TENSOR_BYTES:,}"
         )
     return size
+
+
+def stacked(single: Plan, count: int) -> Plan:
+    """The plan for `count` like inputs along a new first axis."""
+    return replace(
+        single,
+        shape=(count, *single.shape),
+        output_shape=(count, *single.output_shape),
+        pooled=tuple(position + 1 for position in single.pooled),
+        order=single.order and (0, *(position + 1 for position in single.order)),
+        problem=replace(single.problem, outer=count * single.problem.outer),
+        input_bytes=count * single.input_bytes,
+        output_bytes=count * single.output_bytes,
+    )

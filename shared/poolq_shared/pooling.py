@@ -95,3 +95,9 @@ def _pad_of_axis(value: Any) -> int | tuple[int, ...]:
     if len(value) != 2:
         raise invalid("pad", value, "a number or a (before, after) pair for each axis")
     return tuple(whole("pad", side, 0) for side in value)
+
+
+def require_pooling(value: object) -> Pooling:
+    if not isinstance(value, Pooling):
+        raise invalid("pooling", value, 'a Pooling, such as Pooling("max", kernel=2)')
+    return value

@@ -1,0 +1,25 @@
+"""How a worker process is started: its settings, as they pass from one process to the next."""
+
+import sys
+
+import msgspec
+
+from poolq_shared.ledger.fleet import DEFAULT_LEASE
+
+# The settings travel in the environment, like the Redis URL, so that spawned children see them.
+SETTINGS_VARIABLE = "POOLQ_WORKER_SETTINGS"
+WORKER_COMMAND = (sys.executable, "-P", "-m", "poolq_worker")
+
+
+class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags of `poolq worker`. The worker resolves them, and passes them on to its children."""
+
+    device: str = "CPU"
+    nireq: int = 0
+    nthreads: int = 0
+    lease: float = DEFAULT_LEASE
+    quiet: bool = False
+    name: str = ""
+
+    def to_environment(self) -> dict[str, str]:
+        return {SETTINGS_VARIABLE: msgspec.json.encode(self).decode()}

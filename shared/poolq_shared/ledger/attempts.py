@@ -1,0 +1,108 @@
+"""The worker's way through the ledger: claim a request, then commit its outcomes."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from poolq_shared.dtypes import Array
+from poolq_shared.ledger.server import Full, Server
+from poolq_shared.ledger.stores import to_fields, writes
+from poolq_shared.messages import Report, Result, encode
+from poolq_shared.status import StatusCode
+
+# As long as the ledger keeps anything. It only matters if this process dies before its commit.
+_ORPHAN_SECONDS = 24 * 3600
+_FULL_PAUSE = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One run of a request. Only the attempt whose token is current can commit."""
+
+    request: str
+    token: str
+    jobs: list[int]  # Those that have no outcome yet.
+    inputs: str
+    number: int
+    can_pass_on: bool  # Whether a later device of a HETERO list is live.
+    description: bytes | None
+
+
+class Finished(NamedTuple):
+    """A job's result, with the arrays that go with it."""
+
+    result: Result
+    arrays: Sequence[Array] = ()
+
+
+def claim(
+    server: Server, request: str, delivery: str, worker: str, device: str, lease: float
+) -> Attempt | None:
+    """Starts an attempt, unless the request is running elsewhere or is over."""
+    token = secrets.token_hex(8)
+    reply = server.run("claim", request, token, delivery, worker, device, int(lease * 1000))
+    if not reply:
+        return None
+    jobs, inputs, number, can_pass_on, description = reply
+    return Attempt(
+        request, token, _numbers(jobs), inputs.decode(), number, bool(can_pass_on), description
+    )
+
+
+def commit(server: Server, attempt: Attempt, finished: Sequence[Finished]) -> bool:
+    """Records the results, waiting for as long as Redis is full. False if the attempt is stale.
+
+    The attempt's jobs that have no result here move on to the request's next device.
+    """
+    jobs, upload = attempt.jobs, True
+    while True:
+        try:
+            answer, *detail = server.persist(
+                lambda: _commit_once(server, attempt, jobs, finished, upload)  # noqa: B023
+            )
+        except Full:
+            time.sleep(_FULL_PAUSE)
+            upload = False  # Asks first whether the outputs are still wanted.
+            continue
+        if answer in (b"committed", b"stale"):
+            return bool(answer == b"committed")
+        jobs, upload = _numbers(detail[0]) if answer == b"changed" else jobs, True
+
+
+def report_casualty(server: Server, delivery: str, worker: str, cause: str, detail: str) -> None:
+    """Says that the process running a delivery crashed, or was stopped at its `time_limit`."""
+    server.run("casualty", delivery.partition("#")[0], delivery, worker, cause, detail)
+
+
+def _numbers(text: bytes) -> list[int]:
+    return [int(word) for word in text.split()]
+
+
+def _commit_once(
+    server: Server, attempt: Attempt, jobs: list[int], finished: Sequence[Finished], upload: bool
+) -> list[bytes]:
+    wanted = set(jobs)
+    finished = [job for job in finished if job.result.index in wanted]
+    results = [job.result for job in finished]
+    fields = [field for result, arrays in finished for field in to_fields(result.index, arrays)]
+    outputs = f"poolq:outputs:{attempt.request}:{attempt.token}"
+    expire = ("EXPIRE", outputs, _ORPHAN_SECONDS)
+    trips = [[write, expire] for write in writes(outputs, fields)] if upload else []
+    for trip in trips[:-1]:
+        server.exchange(trip)
+    reply: list[bytes] = server.run_once(
+        "commit",
+        attempt.request,
+        attempt.token,
+        " ".join(map(str, jobs)),
+        encode(Report(results)),
+        len(results),
+        " ".join(str(result.index) for result in results if result.status != StatusCode.OK),
+        " ".join(map(str, sorted(wanted.difference(result.index for result in results)))),
+        len(fields),
+        sum(len(chunk) for _, chunk in fields),
+        after=trips[-1] if trips else (),
+    )
+    return reply

@@ -1,0 +1,105 @@
+"""Reading a batch from the ledger, cancelling it, and freeing what it keeps."""
+
+import secrets
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from poolq_shared.errors import InferNotStarted, NotFound, PoolqError, ResultNotReady
+from poolq_shared.ledger.server import Server
+from poolq_shared.messages import Report, check_format, decode_report
+from poolq_shared.routing import start_a_worker
+
+# Requests that one script cancels, so that Redis is never held for long.
+_CANCEL_STEP = 100
+
+
+class Entry(NamedTuple):
+    """One entry of a batch's stream: the outcomes that one step of the ledger recorded."""
+
+    position: tuple[int, int]
+    report: Report
+    request: str
+    inputs: str
+    outputs: str
+    attempts: int
+    worker: str | None
+    device: str | None
+    started: float | None
+    finished: float
+
+
+def unknown(name: str) -> NotFound:
+    return NotFound(f"{name:.100} is not in Redis: the id is wrong or expired, or Redis lost it")
+
+
+def size_of(server: Server, batch: str) -> int | None:
+    """How many jobs of the batch are recorded, or None if the batch is not."""
+    version, size = server.call("HMGET", f"poolq:batch:{batch}", "format", "size")
+    if size is None:
+        return None
+    check_format(int(version))
+    return int(size)
+
+
+def read_entries(server: Server, batch: str, after: tuple[int, int], block: float) -> list[Entry]:
+    """The entries after a position, blocking up to `block` seconds for the first."""
+    wait = ("BLOCK", max(1, round(block * 1000))) if block > 0 else ()
+    stream = ("STREAMS", f"poolq:batch:{batch}:outcomes", "{}-{}".format(*after))
+    reply = server.call("XREAD", "COUNT", 256, *wait, *stream)
+    return [_entry(*item) for item in reply[0][1]] if reply else []
+
+
+def pending_reason(server: Server, batch: str, index: int) -> PoolqError | None:
+    """Why a job has no outcome, or None if it has one."""
+    standing, detail = (part.decode() for part in server.run("standing", batch, index))
+    job = f"job {batch}-{index}"
+    match standing:
+        case "unknown":
+            return unknown(job)
+        case "running":
+            return ResultNotReady(f"{job} is running on {detail}")
+        case "queued":
+            return InferNotStarted(f"{job} is queued")
+        case "unserved":
+            return InferNotStarted(f"{job} is queued, and {start_a_worker(detail.split())}")
+    return None
+
+
+def cancel_job(server: Server, batch: str, index: int) -> bool:
+    return bool(server.run("cancel", batch, index, secrets.token_hex(8)))
+
+
+def cancel_batch(server: Server, batch: str) -> int:
+    """Cancels from the last request to the first, so that no held one is released meanwhile."""
+    total = 0
+    while True:
+        requests = server.call("ZREVRANGE", f"poolq:batch:{batch}:open", 0, -1)
+        cancelled = sum(
+            server.run("cancel", batch, "", "", *requests[start : start + _CANCEL_STEP])
+            for start in range(0, len(requests), _CANCEL_STEP)
+        )
+        if not cancelled:  # Otherwise a pack may have been split since it was listed.
+            return total
+        total += cancelled
+
+
+def release(server: Server, store: str, jobs: Iterable[int]) -> None:
+    """Frees the tensors that a store keeps for these jobs."""
+    server.run("release", store, " ".join(map(str, jobs)))
+
+
+def _entry(position: bytes, flat: list[bytes]) -> Entry:
+    fields = dict(zip(flat[::2], flat[1::2], strict=True))
+    milliseconds, number = position.split(b"-")
+    return Entry(
+        (int(milliseconds), int(number)),
+        decode_report(fields[b"report"]),
+        fields[b"request"].decode(),
+        fields[b"inputs"].decode(),
+        fields[b"outputs"].decode(),
+        int(fields[b"attempts"]),
+        fields[b"worker"].decode() or None,
+        fields[b"device"].decode() or None,
+        float(fields[b"started"]) if fields[b"started"] else None,
+        float(fields[b"finished"]),
+    )

@@ -1,0 +1,24 @@
+#!lua flags=allow-oom
+-- Starts an attempt at a queued request. A duplicate message gets nothing.
+
+local id, token, delivery, worker, device, lease = unpack(ARGV)
+
+local request = find_request(id)
+if not request then return false end
+if request.state == 'queued' then
+  withdraw(request)
+  update(request, {
+    state = 'running', token = token, delivery = delivery, worker = worker, device = device,
+    started = TIMESTAMP, attempts = request.attempts + 1,
+  })
+  call('ZADD', LEASES, NOW + lease, id)
+elseif request.token ~= token then
+  return false
+end
+return {
+  request.jobs,
+  request.inputs,
+  tonumber(request.attempts),
+  first_served(later_routes(request)) and 1 or 0,
+  call('HGET', request.inputs, 'request'),
+}

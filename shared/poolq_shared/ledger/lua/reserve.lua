@@ -1,0 +1,23 @@
+#!lua
+-- Reserves room for a request's inputs and outputs, or renews that reservation during an upload.
+
+local batch, first, inputs = ARGV[1], tonumber(ARGV[2]), ARGV[3]
+local bytes, budget, gate, most = tonumber(ARGV[4]), tonumber(ARGV[5]), ARGV[6], tonumber(ARGV[7])
+
+-- How long a silent producer keeps its reservation. It renews it with every few megabytes.
+local UPLOAD_MS = 60000
+
+local size = number_in(key('batch', batch), 'size')
+if first < size then return {'recorded'} end
+if first > size then return {'lost'} end
+if most > 0 and call('ZCARD', key('gate', gate)) >= most then return {'gate'} end
+
+if call('HEXISTS', ROOM, inputs) == 0 and number_in(ROOM, 'total') + bytes > budget then
+  local uploading = call('ZCOUNT', EXPIRIES, '-inf', NOW + UPLOAD_MS) > 0
+  local latest = call('XREVRANGE', FREED, '+', '-', 'COUNT', 1)[1]
+  local moving = uploading or number_in(STATE, 'open') > 0
+  return {moving and 'wait' or 'stalled', latest and latest[1] or '0'}
+end
+set_room(inputs, bytes)
+call('ZADD', EXPIRIES, NOW + UPLOAD_MS, inputs)
+return {'reserved'}

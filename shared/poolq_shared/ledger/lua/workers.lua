@@ -1,0 +1,8 @@
+#!lua flags=no-writes
+-- The descriptions of the live workers.
+
+local descriptions = {}
+for _, worker in ipairs(call('ZRANGEBYSCORE', key('serving', 'ANY'), '(' .. NOW, '+inf')) do
+  descriptions[#descriptions + 1] = call('HGET', key('workers'), worker) or nil
+end
+return descriptions

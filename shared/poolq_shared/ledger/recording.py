@@ -1,0 +1,109 @@
+"""The producer's way into the ledger: reserve room, store the inputs, record the request."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from poolq_shared.config import ModelConfig
+from poolq_shared.errors import NotFound, RequestBusy
+from poolq_shared.ledger.server import Full, Server
+from poolq_shared.ledger.stores import Field, writes
+from poolq_shared.messages import Report, Result, encode
+from poolq_shared.routing import route_of
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A request that is ready to record: jobs `first` to `first + count - 1` of a batch."""
+
+    batch: str
+    first: int
+    count: int
+    gate: str  # Names the requests that share one `max_async_requests`.
+    config: ModelConfig
+    description: bytes  # The encoded `Request`.
+    fields: list[Field]
+    refused: list[Result]  # The jobs that failed in the producer.
+    room: int  # Bytes that its inputs and outputs will take.
+
+
+class NoRoom(NamedTuple):
+    """Why a request must wait."""
+
+    stalled: bool  # No request is in progress, or Redis itself is full.
+    cursor: bytes  # The latest time that room was freed, for `await_room`.
+
+
+def record(server: Server, draft: Draft, budget: int, *, block: bool) -> NoRoom | None:
+    """Records the request if there is room for it."""
+    try:
+        return server.persist(lambda: _record_once(server, draft, budget, block))
+    except Full:
+        server.run("release", _inputs(draft), "")
+        return NoRoom(stalled=True, cursor=b"$")
+
+
+def await_room(server: Server, full: NoRoom, seconds: float) -> bool:
+    """Blocks until some room is freed. Returns whether any was."""
+    wait = max(1, int(seconds * 1000))
+    return bool(server.call("XREAD", "BLOCK", wait, "STREAMS", "poolq:freed", full.cursor))
+
+
+def room_by_batch(server: Server) -> Counter[str]:
+    """The bytes that each batch holds."""
+    flat = server.call("HGETALL", "poolq:room")
+    held: Counter[str] = Counter()
+    for store, size in zip(flat[::2], flat[1::2], strict=True):
+        if store != b"total":
+            held[store.decode().split(":")[2]] += int(size)
+    return held
+
+
+def _inputs(draft: Draft) -> str:
+    return f"poolq:inputs:{draft.batch}:{draft.first}"
+
+
+def _record_once(server: Server, draft: Draft, budget: int, block: bool) -> NoRoom | None:
+    route = route_of(draft.config)
+    inputs = _inputs(draft)
+    fields = [("request", draft.description), *draft.fields]
+    reserve = (draft.batch, draft.first, inputs, draft.room, budget, draft.gate)
+    refused = {result.index for result in draft.refused}
+    jobs = (job for job in range(draft.first, draft.first + draft.count) if job not in refused)
+    request = {
+        "id": f"{draft.batch}:{draft.first}",
+        "batch": draft.batch,
+        "inputs": inputs,
+        "jobs": " ".join(map(str, jobs)),
+        "gate": draft.gate,
+        "limit": str(route.limit),
+        "routes": " ".join(route.routes),
+        "ordered": str(int(route.ordered)),
+        "priority": route.priority,
+        "queue_timeout": f"{route.queue_timeout:g}" if route.queue_timeout else "",
+        "time_limit": f"{route.time_limit:g}",
+    }
+    counts = (draft.first, draft.count, len(fields), len(refused))
+    submit = (msgspec.json.encode(request), *counts, encode(Report(draft.refused)))
+
+    while True:
+        answer, *detail = server.run_once("reserve", *reserve, 0 if block else route.limit)
+        if answer == b"reserved":
+            *earlier, last = writes(inputs, fields)
+            for write in earlier:
+                server.run_once("reserve", *reserve, 0, after=[write])
+            answer = server.run_once("submit", *submit, after=[last])
+        match answer:
+            case b"recorded":
+                return None
+            case b"wait" | b"stalled":
+                return NoRoom(answer == b"stalled", detail[0])
+            case b"gate":
+                raise RequestBusy(
+                    f"max_async_requests is {route.limit}, and that many of this client's jobs "
+                    "are unfinished; wait for one, or submit with block=True"
+                )
+            case b"lost":
+                raise NotFound(f"Redis has lost batch {draft.batch}; submit it again")

@@ -1,0 +1,137 @@
+"""A connection to Redis that runs the ledger's scripts and rides out short outages."""
+
+import hashlib
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple, TypeVar
+
+import redis
+from redis import exceptions
+
+from poolq_shared.errors import GeneralError
+from poolq_shared.fields import seconds_from_environment
+from poolq_shared.ledger.address import connection_options, describe
+
+T = TypeVar("T")
+Command = Sequence[Any]
+
+# Each file may use what the ones before it define.
+_LIBRARY = ("base", "room", "dispatch", "lifecycle")
+_OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
+
+
+# A caller's own timeout, on the monotonic clock. No outage is waited out beyond it.
+caller_deadline: ContextVar[float] = ContextVar("caller_deadline", default=math.inf)
+
+
+class Script(NamedTuple):
+    source: str
+    sha: str
+
+
+@cache
+def _script(name: str) -> Script:
+    folder = files(__package__) / "lua"
+    shebang, body = (folder / f"{name}.lua").read_text().split("\n", 1)
+    library = [(folder / "lib" / f"{part}.lua").read_text() for part in _LIBRARY]
+    source = "\n".join([shebang, *library, body])
+    return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+
+
+class Full(Exception):
+    """Redis is at `maxmemory`, and refused a write."""
+
+
+class Server:
+    """Thread-safe. Every script is idempotent, so whatever an outage interrupts is repeated."""
+
+    def __init__(self, url: str) -> None:
+        options = connection_options(url)
+        self.address = describe(options)
+        self.patience = seconds_from_environment("POOLQ_RETRY_SECONDS", 30)
+        self._pool = redis.ConnectionPool(
+            **{"max_connections": os.sysconf("SC_OPEN_MAX"), **options}
+        )
+
+    def info(self) -> dict[str, str]:
+        """The server's version and memory settings. It is asked once, with no retry."""
+        (text,) = self.persist(lambda: self.exchange([("INFO",)]), patience=0)
+        lines = text.decode(errors="replace").splitlines()
+        info = dict(line.split(":", 1) for line in lines if ":" in line)
+        if int(info["redis_version"].split(".")[0]) < 7:
+            raise GeneralError(
+                f"the server at {self.address} is Redis {info['redis_version']}; "
+                "upgrade it to Redis 7 or later, or to Valkey"
+            )
+        return info
+
+    def call(self, *command: Any) -> Any:
+        return self.persist(lambda: self.exchange([command])[0])
+
+    def run(self, script: str, *arguments: Any) -> Any:
+        return self.persist(lambda: self.run_once(script, *arguments))
+
+    def run_once(self, script: str, *arguments: Any, after: Sequence[Command] = ()) -> Any:
+        """Runs a script, in the same round trip as the commands that it comes `after`."""
+        source, sha = _script(script)
+        try:
+            return self.exchange([*after, ("EVALSHA", sha, 0, *arguments)])[-1]
+        except exceptions.NoScriptError:
+            return self.exchange([("EVAL", source, 0, *arguments)])[0]
+
+    def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        """One round trip, with no retry. Replies come as Redis sent them."""
+        connection: Any = self._pool.get_connection()
+        try:
+            connection.send_packed_command(connection.pack_commands(commands))
+            replies = [_read(connection) for _ in commands]
+        except BaseException:
+            connection.disconnect()
+            raise
+        finally:
+            self._pool.release(connection)
+        for reply in replies:
+            if isinstance(reply, exceptions.OutOfMemoryError):
+                raise Full from reply
+            if isinstance(reply, exceptions.ResponseError):
+                raise reply
+        return replies
+
+    def persist(self, action: Callable[[], T], patience: float | None = None) -> T:
+        """Repeats `action` through an outage, and gives up after `patience` seconds of it."""
+        deadline, pause = None, 0.02
+        while True:
+            try:
+                return action()
+            except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
+                raise GeneralError(
+                    f"Redis at {self.address} refused access ({error}); "
+                    "check the user and password in the URL, and the user's ACL"
+                ) from None
+            except _OUTAGES as error:
+                now = time.monotonic()
+                deadline = deadline or now + (self.patience if patience is None else patience)
+                if now >= min(deadline, caller_deadline.get()):
+                    raise GeneralError(
+                        f"Redis at {self.address} is unreachable ({error}); "
+                        "start it, or correct the URL"
+                    ) from None
+                time.sleep(pause)
+                pause = min(2 * pause, 0.25)
+            except exceptions.RedisError as error:
+                raise GeneralError(f"Redis at {self.address} answered: {error}") from error
+
+    def close(self) -> None:
+        self._pool.disconnect()
+
+
+def _read(connection: Any) -> Any:
+    try:
+        return connection.read_response()
+    except exceptions.ResponseError as error:
+        return error

@@ -1,0 +1,116 @@
+"""What producers and workers store for each other, as MessagePack.
+
+These are stored formats: a later release must read all that an earlier one wrote. A field may be
+added with a default; any other change needs a new `FORMAT`.
+"""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from poolq_shared.dtypes import NAMES, Array
+from poolq_shared.errors import NetworkNotRead, NotAllocated, OutOfBounds, PoolqError, Unsupported
+from poolq_shared.limits import MAX_RANK, MAX_REQUEST_BYTES
+from poolq_shared.status import StatusCode
+
+FORMAT = 1
+
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+_DType = Literal[
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float16", "bfloat16", "float32", "float64",
+]  # fmt: skip
+
+
+class Tensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Describes an array whose bytes, little-endian and in C order, travel apart."""
+
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
+    dtype: _DType
+
+
+class Target(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The file that a job's output goes to."""
+
+    path: bytes
+    overwrite: bool = False
+
+
+class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    index: int
+    x: Tensor | None = None  # None: the producer could not read the input.
+    source: bytes = b""  # The file that the input came from.
+    target: Target | None = None
+
+    def tensors(self) -> list[Tensor]:
+        """The job's inputs, in the order in which they are stored."""
+        return [self.x] if self.x else []
+
+
+class Request(msgspec.Struct, forbid_unknown_fields=True):
+    """The jobs of one Celery message, which itself holds only the request's id."""
+
+    format: int
+    pooling: dict[str, Any]
+    config: dict[str, Any]
+    jobs: list[JobSpec]
+
+
+class Result(msgspec.Struct, array_like=True, gc=False):
+    index: int
+    status: StatusCode
+    message: str = ""
+    tensors: tuple[Tensor, ...] = ()
+    target: Target | None = None
+
+
+class Report(msgspec.Struct, array_like=True):
+    """The results that one step of the ledger records. Its scripts write this form too."""
+
+    results: list[Result]
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+encode = msgspec.msgpack.Encoder().encode
+_decode_header = msgspec.msgpack.Decoder(_Header).decode
+_decode_request = msgspec.msgpack.Decoder(Request).decode
+_decode_report = msgspec.msgpack.Decoder(Report).decode
+
+
+def describe(array: Array) -> Tensor:
+    return Tensor(array.shape, NAMES[array.dtype])  # type: ignore[arg-type]
+
+
+def failure(index: int, error: PoolqError) -> Result:
+    return Result(index, error.status, error.message)
+
+
+def check_format(version: int) -> None:
+    if version != FORMAT:
+        raise Unsupported(
+            f"the record has format version {version}, and this poolq reads {FORMAT}; upgrade it"
+        )
+
+
+def decode_request(data: bytes | None) -> Request:
+    if data is None:
+        raise NotAllocated("the job's input is gone from Redis; submit it again")
+    if len(data) > MAX_REQUEST_BYTES:
+        raise OutOfBounds(
+            f"the request has {len(data):,} bytes; the limit is {MAX_REQUEST_BYTES:,}"
+        )
+    try:
+        check_format(_decode_header(data).format)
+        return _decode_request(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise NetworkNotRead(f"the request cannot be read: {error}") from error
+
+
+def decode_report(data: bytes) -> Report:
+    try:
+        return _decode_report(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise NetworkNotRead(f"an outcome in Redis cannot be read: {error}") from error
