@@ -7,12 +7,12 @@ import numpy as np
 from poolq_shared.errors import NotAllocated
 from poolq_shared.plan import Plan
 from poolq_worker.engine.arrays import Pooled, pool_array
-from poolq_worker.engine.numpy import NumpyBackend
+from poolq_worker.engine.cpu import CpuBackend
 
 
 class HostEngine:
     def __init__(self) -> None:
-        self._backend = NumpyBackend()
+        self._backend = CpuBackend()
 
     def pool(self, plan: Plan, x: Any, out: Any = None, threads: int = 1) -> Pooled:
         try:

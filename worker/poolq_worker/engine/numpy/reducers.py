@@ -42,13 +42,14 @@ def _average(problem: Problem, x: Array) -> Array:
     if int(count.max()) * 2 ** (8 * x.itemsize) < 2**52:
         # A float64 quotient of such numbers is too close to the true one to round differently.
         mean = fold(x, problem.axes, np.add, 0, _INT64) / count
-        return np.rint(mean, out=mean)
+        np.rint(mean, out=mean)
+        return mean
     wide = x.astype(np.uint64 if x.dtype.kind == "u" else _INT64, copy=False)
     high, low = (fold(half, problem.axes, np.add, 0, wide.dtype) for half in divmod(wide, 2**32))
     total = high.astype(object) * 2**32 + low.astype(object)
     quotient, twice_rest = total // count, total % count * 2
-    mean = quotient + ((twice_rest > count) | ((twice_rest == count) & (quotient % 2 == 1)))
-    return mean
+    rounds_up = (twice_rest > count) | ((twice_rest == count) & (quotient % 2 == 1))
+    return np.asarray(quotient + rounds_up)
 
 
 REDUCERS: dict[str, Callable[[Problem, Array], Array]] = {

@@ -1,0 +1,77 @@
+"""Checks a worker's device and server, then runs Celery until it is told to stop."""
+
+import os
+import sys
+import warnings
+
+from celery import signals
+from celery.exceptions import SecurityWarning
+from kombu import Queue
+
+from poolq_shared.devices import parse_device
+from poolq_shared.errors import PoolqError
+from poolq_shared.launch import WorkerSettings
+from poolq_shared.routing import queues_served
+from poolq_worker.app import app
+from poolq_worker.heartbeat import Heartbeat
+from poolq_worker.logs import configure_logging, log
+from poolq_worker.pinning import pin
+from poolq_worker.settings import ledger_server, read_settings
+
+
+def main() -> int:
+    try:
+        settings = pin(read_settings())
+        configure_logging(settings)
+        _check_server()
+    except PoolqError as error:
+        print(error, file=sys.stderr)
+        return 1
+    os.environ.update(settings.to_environment())
+    return _serve(settings)
+
+
+def _check_server() -> None:
+    server = ledger_server()
+    server.call("PING")  # Waits for a server that is still starting.
+    info = server.info()
+    if int(info["maxmemory"]) and info["maxmemory_policy"] != "noeviction":
+        log.warning(
+            "Redis evicts keys (%s) and so could drop jobs; set maxmemory-policy to noeviction",
+            info["maxmemory_policy"],
+        )
+
+
+def _serve(settings: WorkerSettings) -> int:
+    heartbeat = Heartbeat(settings)
+    # Celery warns of running as root because of pickled messages, which this worker refuses.
+    warnings.filterwarnings("ignore", category=SecurityWarning)
+
+    def ready(**_: object) -> None:
+        heartbeat.start()
+        log.info(
+            "%s is ready: %d slots of %d threads, Redis at %s",
+            settings.name,
+            settings.nireq,
+            settings.nthreads,
+            ledger_server().address,
+        )
+
+    signals.worker_ready.connect(ready, weak=False)
+    signals.worker_shutting_down.connect(lambda **_: heartbeat.leave(), weak=False)
+    # Declaring a queue is a write, which a full Redis would refuse; popping needs none.
+    names = queues_served(parse_device(settings.device))
+    app.conf.task_queues = [Queue(name, no_declare=True) for name in names]
+    worker = app.Worker(
+        hostname=settings.name,
+        concurrency=settings.nireq,
+        quiet=True,
+        without_gossip=True,
+        without_heartbeat=True,
+        without_mingle=True,
+    )
+    try:
+        worker.start()
+    finally:
+        heartbeat.stop()
+    return int(worker.exitcode or 0)
