@@ -1,6 +1,57 @@
-"""poolq pools tensors in bulk, through a job queue or in this process."""
+"""poolq pools tensors in bulk, through a job queue or in this process.
 
+The names below are the public interface. The modules of this package are private.
+"""
+
+from poolq.batch import Batch
+from poolq.client import Client, connect
 from poolq.direct import pool
+from poolq.job import Job
+from poolq.local_fleet import local
+from poolq.outcome import Outcome
+from poolq_shared.config import ModelConfig
+from poolq_shared.errors import (
+    GeneralError,
+    InferCancelled,
+    InferNotStarted,
+    NetworkNotLoaded,
+    NetworkNotRead,
+    NotAllocated,
+    NotFound,
+    OutOfBounds,
+    ParameterMismatch,
+    PoolqError,
+    RequestBusy,
+    ResultNotReady,
+    Unexpected,
+    Unsupported,
+)
 from poolq_shared.pooling import Pooling
+from poolq_shared.status import StatusCode
 
-__all__ = ["Pooling", "pool"]
+__all__ = [
+    "Batch",
+    "Client",
+    "GeneralError",
+    "InferCancelled",
+    "InferNotStarted",
+    "Job",
+    "ModelConfig",
+    "NetworkNotLoaded",
+    "NetworkNotRead",
+    "NotAllocated",
+    "NotFound",
+    "OutOfBounds",
+    "Outcome",
+    "ParameterMismatch",
+    "Pooling",
+    "PoolqError",
+    "RequestBusy",
+    "ResultNotReady",
+    "StatusCode",
+    "Unexpected",
+    "Unsupported",
+    "connect",
+    "local",
+    "pool",
+]

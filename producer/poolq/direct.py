@@ -8,10 +8,10 @@ import numpy as np
 
 from poolq_shared.cores import usable_cores
 from poolq_shared.devices import CPU, Device, parse_device
-from poolq_shared.errors import ParameterMismatch, invalid
+from poolq_shared.errors import ParameterMismatch
 from poolq_shared.fields import whole
 from poolq_shared.plan import Plan, plan
-from poolq_shared.pooling import Pooling
+from poolq_shared.pooling import Pooling, require_pooling
 from poolq_shared.tensors import as_host_array
 
 if TYPE_CHECKING:
@@ -34,8 +34,7 @@ def pool(
     >>> pool(np.array([1, 5, 2, 4]), Pooling("max", 2))
     array([5, 4])
     """
-    if not isinstance(pooling, Pooling):
-        raise invalid("pooling", pooling, 'a Pooling, such as Pooling("max", kernel=2)')
+    require_pooling(pooling)
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(x, cupy.ndarray):
         target, array_type = _device_of(x, device), cupy.ndarray
@@ -67,7 +66,7 @@ def _device_of(x: Any, device: str | None) -> Device:
     return own
 
 
-def _check_out(out: Any, array_type: type, resolved: Plan) -> None:
+def _check_out(out: Any, array_type: type[Any], resolved: Plan) -> None:
     shape, dtype = resolved.output_shape, resolved.problem.out_dtype
     fits = isinstance(out, array_type) and (out.shape, out.dtype) == (shape, dtype)
     if not fits or not getattr(out.flags, "writeable", True):

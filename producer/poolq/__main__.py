@@ -1,0 +1,5 @@
+"""`python -m poolq` is the `poolq` command."""
+
+from poolq.cli import main
+
+main()

@@ -1,0 +1,98 @@
+"""`Batch`: the handle of many jobs."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from poolq.job import Job, value_of
+from poolq.outcome import Outcome
+from poolq.progress import progress_bar
+from poolq.retry import resubmit_failed
+from poolq.session import Session
+from poolq.tracker import Tracker, deadline_after
+from poolq_shared.errors import NotFound, ResultNotReady
+from poolq_shared.ledger import batches
+from poolq_shared.status import StatusCode
+
+
+class Batch:
+    """The jobs of one `Client.map`, numbered as their inputs were.
+
+    >>> batch = client.map([np.arange(4), np.arange(2)], Pooling("max", 2))
+    >>> batch.results(timeout=30)
+    [array([1, 3]), array([1])]
+    """
+
+    def __init__(self, session: Session, tracker: Tracker) -> None:
+        self._session = session
+        self._tracker = tracker
+
+    @property
+    def id(self) -> str:
+        """What `Client.batch` takes, in any process."""
+        return self._tracker.batch
+
+    def wait(self, timeout: float | None = None, progress: bool = False) -> StatusCode:
+        """Blocks until every job ends. Gives OK, the first failure by index, or RESULT_NOT_READY.
+
+        `progress` draws a bar on standard error.
+        """
+        tracker, deadline = self._tracker, deadline_after(timeout)
+        try:
+            with progress_bar(len(self), shown=progress) as advance:
+
+                def done() -> bool:
+                    advance(len(tracker.records))
+                    return len(tracker.records) >= tracker.size
+
+                if not tracker.wait(done, deadline, f"batch {self.id}"):
+                    return StatusCode.RESULT_NOT_READY
+        except NotFound:
+            return StatusCode.NOT_FOUND
+        return next(filter(None, map(tracker.status, range(tracker.size))), StatusCode.OK)
+
+    def outcomes(self, ordered: bool = True, timeout: float | None = None) -> Iterator[Outcome]:
+        """Yields each outcome, by index or as it comes. `timeout` is for all of them together."""
+        return self._outcomes(len(self), ordered, deadline_after(timeout))
+
+    def results(self, timeout: float | None = None) -> list[Any]:
+        """Every output, by index. Raises the error of the first job that failed."""
+        return [value_of(outcome) for outcome in self.outcomes(timeout=timeout)]
+
+    def cancel(self) -> int:
+        """Cancels the jobs that have no outcome yet, and returns how many."""
+        return batches.cancel_batch(self._tracker.server, self.id)
+
+    def retry_failed(self) -> "Batch":
+        """A new batch of the jobs that have failed so far, in order. Cancelled ones are left."""
+        self.wait(0)
+        return Batch(self._session, resubmit_failed(self._session, self._tracker))
+
+    def __len__(self) -> int:
+        if not self._tracker.size:
+            self._tracker.confirm(f"batch {self.id}")
+        return self._tracker.size
+
+    def __getitem__(self, index: int) -> Job:
+        index, size = operator.index(index), len(self)
+        if not -size <= index < size:
+            raise IndexError(f"batch {self.id} has {size} jobs, so no job {index}")
+        return Job(self._tracker, index % size)
+
+    def __repr__(self) -> str:
+        return f"<Batch {self.id} of {self._tracker.size} jobs>"
+
+    def _outcomes(self, size: int, ordered: bool, deadline: float) -> Iterator[Outcome]:
+        tracker = self._tracker
+        position = 0
+
+        def ready() -> bool:
+            return position in tracker.records if ordered else position < len(tracker.arrivals)
+
+        for position in range(size):
+            if not ready() and not tracker.wait(ready, deadline, f"batch {self.id}"):
+                first = next((i for i in range(size) if i not in tracker.records), position)
+                reason = batches.pending_reason(tracker.server, self.id, first)
+                raise reason or ResultNotReady(f"batch {self.id} is not finished")
+            index = position if ordered else tracker.arrivals[position]
+            yield tracker.outcome(index, with_neighbours=True)

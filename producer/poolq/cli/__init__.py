@@ -1,0 +1,35 @@
+"""The `poolq` command."""
+
+import sys
+
+import click
+
+from poolq.cli.pooling_commands import run, submit
+from poolq.cli.terminal import say
+from poolq.cli.worker import worker
+from poolq_shared.errors import PoolqError
+
+
+@click.group(
+    commands=[run, submit, worker], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="poolq")
+def poolq() -> None:
+    """Pool tensors in bulk, on CPUs and GPUs.
+
+    Exit status: 0 all jobs OK, 1 some failed, 2 wrong usage, 130 interrupted.
+    """
+
+
+def main() -> None:
+    try:
+        status = poolq.main(prog_name="poolq", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except click.Abort:
+        status = 130
+    except PoolqError as error:
+        say(error)
+        status = 1
+    sys.exit(status)

@@ -1,0 +1,43 @@
+"""Turns the command line's inputs and output into orders."""
+
+import glob
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from poolq.intake import Order
+from poolq.naming import orders_into, without_clashes
+from poolq_shared import formats
+from poolq_shared.errors import NotFound, ParameterMismatch
+from poolq_shared.pooling import Pooling
+
+
+def expand(arguments: Iterable[str]) -> list[Path]:
+    """The files that names, folders and patterns stand for. A missing name fails as a job."""
+    paths: list[Path] = []
+    for argument in arguments:
+        path = Path(argument)
+        if path.is_dir():
+            found = [p for p in path.iterdir() if formats.is_known(p) and p.name[0] != "."]
+        elif os.path.lexists(path) or glob.escape(argument) == argument:
+            found = [path]
+        else:
+            found = [Path(name) for name in glob.glob(argument, recursive=True)]  # noqa: PTH207
+        if not found:
+            raise NotFound(f"{argument} holds or matches no file that poolq reads")
+        paths += sorted(found)
+    return paths
+
+
+def make_orders(paths: list[Path], out: str, pooling: Pooling, *, overwrite: bool) -> list[Order]:
+    """`out` is a file if it ends like one, and otherwise a folder."""
+    target = Path(out).absolute()
+    orders: Iterable[Order]
+    if out.endswith(os.sep) or target.is_dir() or not target.suffix:
+        orders = orders_into(target, paths, pooling, overwrite=overwrite)
+    elif len(paths) == 1:
+        formats.format_for(target)
+        orders = [Order(paths[0], pooling, target, overwrite)]
+    else:
+        raise ParameterMismatch(f"there are {len(paths)} inputs, so -o must be a folder: {out}/")
+    return list(without_clashes(orders))

@@ -1,0 +1,92 @@
+"""The flags that commands share: one for each field of `Pooling` and `ModelConfig`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import click
+
+from poolq.cli.terminal import printable
+from poolq_shared.config import ModelConfig
+from poolq_shared.errors import PoolqError
+from poolq_shared.ledger.address import DEFAULT_URL, URL_VARIABLE
+from poolq_shared.pooling import MODES, Pooling
+
+F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
+
+
+def numbers(text: str) -> int | tuple[int, ...]:
+    """`3`, or one number for each axis: `1,2,2`. A lone axis keeps its comma: `3,`."""
+    try:
+        parts = tuple(int(part) for part in text.removesuffix(",").split(","))
+    except ValueError:
+        raise ValueError(f"{text!r} is not whole numbers with commas, such as 3 or 1,2,2") from None
+    return parts if "," in text else parts[0]
+
+
+def _pad(text: str) -> object:
+    if text[:1].isalpha():
+        return text
+    if ":" not in text:
+        return numbers(text)
+    return tuple(numbers(axis.replace(":", ",")) for axis in text.removesuffix(",").split(","))
+
+
+def together(*options: Decorator) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+pooling_options = together(
+    click.option("--mode", required=True, help=f"{', '.join(MODES)}."),
+    click.option("--kernel", type=numbers, metavar="N[,N...]", help="The window's size."),
+    click.option("--stride", type=numbers, metavar="N[,N...]", help="Default: the kernel."),
+    click.option(
+        "--pad",
+        type=_pad,
+        metavar="PAD",
+        help="1, or 1,2 by axis, or 0:1,1:1 as before:after; or same_upper, same_lower, valid.",
+    ),
+    click.option("--dilation", type=numbers, metavar="N[,N...]", help="The step between taps."),
+    click.option("--ceil-mode", is_flag=True, help="Keep the partial windows at the far edges."),
+    click.option("--layout", help="A letter for each axis; D, H, W or Z, Y, X are pooled."),
+)
+
+config_options = together(
+    click.option("-d", "--device", help="AUTO (default), CPU, GPU or GPU.1."),
+    click.option(
+        "--nireq",
+        "--max-async-requests",
+        "max_async_requests",
+        type=int,
+        help="The most requests that run at once. Default: no limit.",
+    ),
+)
+
+redis_option = click.option(
+    "--redis", metavar="URL", help=f"The server. Default: ${URL_VARIABLE}, else {DEFAULT_URL}."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON to standard output.")
+
+
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    """What goes wrong in here is wrong with the command line."""
+    try:
+        yield
+    except PoolqError as error:
+        raise click.UsageError(printable(error)) from error
+
+
+def settings_from(flags: dict[str, Any]) -> tuple[Pooling, ModelConfig]:
+    def given(kind: Any) -> dict[str, Any]:
+        return {f.name: flags[f.name] for f in fields(kind) if flags.get(f.name) is not None}
+
+    with as_usage_error():
+        return Pooling(**given(Pooling)), ModelConfig(**given(ModelConfig))

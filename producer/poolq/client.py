@@ -1,0 +1,156 @@
+"""`Client`: submits jobs to one Redis."""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from operator import length_hint
+from pathlib import Path
+from typing import Any, Self
+
+from poolq.batch import Batch
+from poolq.intake import Order, check, path_of
+from poolq.job import Job
+from poolq.naming import orders_into, without_clashes
+from poolq.session import Session
+from poolq.submission import Submission, too_many_jobs
+from poolq.tracker import Tracker
+from poolq_shared.config import ModelConfig
+from poolq_shared.errors import invalid
+from poolq_shared.ledger.address import resolve_url
+from poolq_shared.ledger.fleet import Worker, live_workers
+from poolq_shared.limits import MAX_BATCH_JOBS
+from poolq_shared.pooling import Pooling, require_pooling
+
+PathLike = str | os.PathLike[str]
+
+_DEFAULT_CONFIG = ModelConfig()
+_JOB_ID = re.compile(r"([0-9a-f]{16})-([0-9]{1,15})")
+
+
+def connect(url: str | None = None) -> "Client":
+    """A client of the Redis at `url`, else at `$POOLQ_REDIS_URL`, else on this host's port 6379.
+
+    >>> with connect(url) as client:
+    ...     client.submit(np.arange(4), Pooling("max", 2)).result()
+    array([1, 3])
+    """
+    return Client(resolve_url(url))
+
+
+class Client:
+    """Submits jobs and finds them again. Thread-safe. Get one from `connect` or `local`."""
+
+    def __init__(self, url: str, on_close: Callable[[], object] | None = None) -> None:
+        self._url = url
+        self._session = Session(url)
+        self._on_close = on_close
+        self._admission = threading.Lock()
+
+    @property
+    def url(self) -> str:
+        """The URL of its Redis, for `connect` or `poolq worker --redis`."""
+        return self._url
+
+    def submit(
+        self,
+        x: Any,
+        pooling: Pooling,
+        config: ModelConfig | None = None,
+        *,
+        out: PathLike | None = None,
+        overwrite: bool = False,
+        block: bool = True,
+    ) -> Job:
+        """Records one job: `x` is an array, a path or an open binary file, and `out` a path.
+
+        It blocks only for room in Redis. With `block=False` it raises RequestBusy instead, as it
+        does when `max_async_requests` of this client's jobs are unfinished.
+        """
+        config = _require_config(config)
+        checked = check(Order(x, require_pooling(pooling), _out_path(out), overwrite))
+        submission = Submission(self._session, config, single=True)
+        # Counting the unfinished jobs and joining them are two steps.
+        with nullcontext() if block else self._admission:
+            submission.add_checked(checked, os.fsencode(path_of(x) or ""), block=block)
+        return Job(submission.tracker, 0)
+
+    def map(
+        self,
+        inputs: Iterable[Any],
+        pooling: Pooling,
+        config: ModelConfig | None = None,
+        *,
+        out: PathLike | None = None,
+        overwrite: bool = False,
+    ) -> Batch:
+        """Records a job for each input. `out` is a folder. A bad input fails its own job only."""
+        config, folder = _require_config(config), _out_path(out)
+        require_pooling(pooling)
+        if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
+            raise invalid("inputs", inputs, "an iterable of arrays or paths")
+        expected = length_hint(inputs)
+        if expected > MAX_BATCH_JOBS:
+            raise too_many_jobs()
+        orders: Iterable[Order] = (Order(x, pooling) for x in inputs)
+        if folder is not None:
+            orders = without_clashes(orders_into(folder, inputs, pooling, overwrite=overwrite))
+            if isinstance(inputs, Sequence):
+                orders = list(orders)  # A clash is then found before anything runs.
+        submission = Submission(self._session, config, expected=expected)
+        with submission.all_or_nothing():
+            for order in orders:
+                submission.add(order)
+        return Batch(self._session, submission.tracker)
+
+    def job(self, id: str) -> Job:
+        """The job with this id, whoever submitted it. An unknown one has status NOT_FOUND."""
+        match = _JOB_ID.fullmatch(_require_id(id))
+        batch, index = (match[1], int(match[2])) if match else ("", 0)
+        return Job(Tracker(self._session.server, batch, size=index + 1), index, id)
+
+    def batch(self, id: str) -> Batch:
+        """The batch with this id, whoever submitted it."""
+        # A colon would reach into another key of the ledger.
+        return Batch(
+            self._session, Tracker(self._session.server, _require_id(id).replace(":", ";"))
+        )
+
+    def workers(self) -> list[Worker]:
+        """The live workers, each with `.name`, `.device`, `.pid`, `.slots` and `.busy`."""
+        return live_workers(self._session.server)
+
+    def close(self) -> None:
+        """Disconnects. The jobs of a `connect` client go on; `local`'s processes are stopped."""
+        self._session.close()
+        if self._on_close is not None:
+            self._on_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Client of Redis at {self._session.server.address}>"
+
+
+def _require_config(config: object) -> ModelConfig:
+    if config is not None and not isinstance(config, ModelConfig):
+        raise invalid("config", config, 'a ModelConfig, such as ModelConfig(device="CPU")')
+    return config or _DEFAULT_CONFIG
+
+
+def _require_id(id: object) -> str:
+    if not isinstance(id, str):
+        raise invalid("id", id, "the text of a Job.id or Batch.id")
+    return id
+
+
+def _out_path(out: object) -> Path | None:
+    path = path_of(out)
+    if path is None and out is not None:
+        raise invalid("out", out, "a path")
+    return path

@@ -1,0 +1,88 @@
+"""`Job`: the handle of one job."""
+
+import asyncio
+from collections.abc import Generator
+from typing import Any
+
+from poolq.outcome import Outcome
+from poolq.tracker import Tracker, deadline_after
+from poolq_shared.errors import NotAllocated, NotFound, PoolqError, error_for
+from poolq_shared.ledger import batches
+from poolq_shared.status import StatusCode
+
+_PENDING = (StatusCode.INFER_NOT_STARTED, StatusCode.RESULT_NOT_READY)
+# A cancelled `await` frees its thread within this many seconds.
+_AWAIT_STEP = 0.25
+
+
+def value_of(outcome: Outcome) -> Any:
+    """What `result()` returns for an outcome, or raises."""
+    if outcome.status != StatusCode.OK:
+        raise error_for(outcome.status, outcome.message)
+    if outcome.output is None:
+        raise NotAllocated(outcome.message)
+    return outcome.output if outcome.indices is None else (outcome.output, outcome.indices)
+
+
+class Job:
+    """One job, from `Client.submit`, `Client.job` or `Batch[i]`.
+
+    >>> job = client.submit(np.arange(4), Pooling("max", 2))
+    >>> job.result(timeout=30)
+    array([1, 3])
+    """
+
+    def __init__(self, tracker: Tracker, index: int, id: str | None = None) -> None:
+        self._tracker = tracker
+        self._index = index
+        self._id = f"{tracker.batch}-{index}" if id is None else id
+
+    @property
+    def id(self) -> str:
+        """What `Client.job` takes, in any process."""
+        return self._id
+
+    def status(self) -> StatusCode:
+        """The job's outcome; else INFER_NOT_STARTED while queued and RESULT_NOT_READY running."""
+        return self.wait(0)
+
+    def wait(self, timeout: float | None = None) -> StatusCode:
+        """Blocks until the job ends or `timeout` seconds pass, and returns its status."""
+        reason = self._wait(timeout)
+        return reason.status if reason else self._tracker.status(self._index)
+
+    def outcome(self, timeout: float | None = None) -> Outcome:
+        """How the job ended. After `timeout` seconds, raises InferNotStarted or ResultNotReady."""
+        if reason := self._wait(timeout):
+            raise reason
+        return self._tracker.outcome(self._index)
+
+    def result(self, timeout: float | None = None) -> Any:
+        """The job's output, or the error of its status."""
+        return value_of(self.outcome(timeout))
+
+    def cancel(self) -> bool:
+        """Cancels the job. False means that it had an outcome already."""
+        return batches.cancel_job(self._tracker.server, self._tracker.batch, self._index)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._result_later().__await__()
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    async def _result_later(self) -> Any:
+        while await asyncio.to_thread(self.wait, _AWAIT_STEP) in _PENDING:
+            pass
+        return await asyncio.to_thread(self.result)
+
+    def _wait(self, timeout: float | None) -> PoolqError | None:
+        """Waits for the outcome, and returns the reason if there is none."""
+        tracker, index, deadline = self._tracker, self._index, deadline_after(timeout)
+        try:
+            while not tracker.wait(lambda: index in tracker.records, deadline, f"job {self.id}"):
+                if reason := batches.pending_reason(tracker.server, tracker.batch, index):
+                    return reason
+        except NotFound as error:
+            return error
+        return None

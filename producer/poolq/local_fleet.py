@@ -1,0 +1,148 @@
+"""`local`: a private Redis and workers on this host."""
+
+import atexit
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from poolq.client import Client
+from poolq_shared.errors import GeneralError, NotFound, invalid
+from poolq_shared.fields import whole
+from poolq_shared.launch import WORKER_COMMAND, WorkerSettings
+from poolq_shared.ledger.address import URL_VARIABLE
+from poolq_shared.selection import choose_device, usable_devices
+
+T = TypeVar("T")
+
+_START_SECONDS = 120
+# A socket's path may have 107 bytes, of which poolq's own part takes 35.
+_LONGEST_BASE = 70
+
+
+def local(devices: str | Iterable[str] | None = None, *, nireq: int = 0) -> Client:
+    """Starts a private Redis and a worker for each device: by default, the CPU and every GPU.
+
+    `nireq` is how many requests each worker runs at once. Nothing outlives the client or its
+    process, however that ends.
+
+    >>> with local("CPU", nireq=1) as private:
+    ...     [worker.device for worker in private.workers()]
+    ['CPU']
+    """
+    nireq = whole("nireq", nireq, 0)
+    if devices is None:
+        chosen = usable_devices()
+    else:
+        chosen = [
+            choose_device(name) for name in ([devices] if isinstance(devices, str) else devices)
+        ]
+    if not chosen:
+        raise invalid("devices", devices, "None, or at least one device")
+    server = find_redis_server()
+    if server is None:
+        raise NotFound(
+            "no redis-server of version 7 or later, or valkey-server, is on the PATH; install "
+            "one with the system's package manager, or use poolq.pool, which needs none"
+        )
+
+    base = tempfile.gettempdir()
+    folder = Path(base if len(os.fsencode(base)) <= _LONGEST_BASE else "/tmp")
+    folder /= f"poolq-{secrets.token_hex(8)}"
+    socket = folder / "redis.sock"
+    url = f"unix://{quote(str(socket))}"
+    processes = [{"command": _redis_command(server, socket), "environment": {}}]
+    for device in chosen:
+        settings = WorkerSettings(device=str(device), nireq=nireq, quiet=True)
+        environment = {
+            URL_VARIABLE: url,
+            "TMPDIR": str(folder),
+            "PYTHONWARNINGS": "ignore:semaphore_tracker",  # It tidies up after a kill, as meant.
+            **settings.to_environment(),
+        }
+        processes.append({"command": WORKER_COMMAND, "environment": environment})
+
+    supervisor = _Supervisor({"folders": [str(folder)], "processes": processes})
+    try:
+        client = supervisor.wait_for(lambda: _connect(url, supervisor))
+        supervisor.wait_for(lambda: len(client.workers()) >= len(chosen) or None)
+    except BaseException:
+        supervisor.stop()
+        raise
+    return client
+
+
+def find_redis_server() -> str | None:
+    """The path of a server that can run the ledger's scripts."""
+    for name in ("redis-server", "valkey-server"):
+        if path := shutil.which(name):
+            with suppress(OSError):
+                banner = subprocess.run(
+                    [path, "--version"], capture_output=True, check=False
+                ).stdout
+                version = re.search(rb"v=(\d+)", banner)
+                if version and int(version[1]) >= 7:
+                    return path
+    return None
+
+
+def _redis_command(server: str, socket: Path) -> list[str]:
+    return [
+        server,
+        *("--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "700"),
+        *("--dir", str(socket.parent), "--save", "", "--appendonly", "no"),
+    ]
+
+
+def _connect(url: str, supervisor: "_Supervisor") -> Client | None:
+    try:
+        return Client(url, on_close=supervisor.stop)
+    except GeneralError:
+        return None
+
+
+class _Supervisor:
+    """The owner's end of `supervisor.py`."""
+
+    def __init__(self, order: dict[str, Any]) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", str(Path(__file__).with_name("supervisor.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,  # Ctrl-C is for the owner alone.
+        )
+        self._owner = os.getpid()
+        self._send(json.dumps({"owner": self._owner, **order}))
+        atexit.register(self.stop)
+
+    def wait_for(self, attempt: Callable[[], T | None]) -> T:
+        deadline = time.monotonic() + _START_SECONDS
+        while (found := attempt()) is None:
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                raise GeneralError(
+                    "the private Redis or a worker did not start; see standard error"
+                )
+            time.sleep(0.005)
+        return found
+
+    def stop(self) -> None:
+        if os.getpid() == self._owner and self._process.returncode is None:
+            with suppress(BrokenPipeError):
+                self._send("stop")
+            self._process.communicate()
+        atexit.unregister(self.stop)
+
+    def _send(self, line: str) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.write(f"{line}\n".encode())

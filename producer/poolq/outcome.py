@@ -1,0 +1,34 @@
+"""`Outcome`: how one job ended."""
+
+from typing import Any
+
+import msgspec
+
+from poolq_shared.status import StatusCode
+
+
+class Outcome(msgspec.Struct, frozen=True, eq=False):
+    """How one job ended.
+
+    `output` is an array, or the path that it was written to. It is None if the job failed, or if
+    another handle collected it. `started` and `finished` are those of the job's request, in
+    seconds on Redis's clock. A job that no worker took has no `worker`, `device` or `started`.
+    """
+
+    index: int
+    status: StatusCode
+    message: str = ""
+    output: Any = None
+    indices: Any = None
+    attempts: int = 0
+    worker: str | None = None
+    device: str | None = None
+    request_id: str | None = None
+    started: float | None = None
+    finished: float | None = None
+
+    def __repr__(self) -> str:
+        output = self.output
+        shown = f"{output.dtype}{list(output.shape)}" if hasattr(output, "shape") else output
+        detail = f"message={self.message!r}" if output is None else f"output={shown}"
+        return f"<Outcome {self.index}: {self.status.name}, {detail}, worker={self.worker}>"

@@ -1,0 +1,69 @@
+"""Submits a batch's failed jobs again, from the inputs that Redis keeps for them."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+
+from poolq.intake import Order
+from poolq.session import Session
+from poolq.submission import Submission
+from poolq.tracker import Tracker
+from poolq_shared.config import ModelConfig
+from poolq_shared.errors import NotAllocated, PoolqError, error_for
+from poolq_shared.ledger import batches, stores
+from poolq_shared.messages import JobSpec, Request, Result, decode_request
+from poolq_shared.pooling import Pooling
+from poolq_shared.status import StatusCode
+
+
+def resubmit_failed(session: Session, old: Tracker) -> Tracker:
+    server = session.server
+    failed = defaultdict(list)
+    for _, (result, entry) in sorted(old.records.items()):
+        if result.status not in (StatusCode.OK, StatusCode.INFER_CANCELLED):
+            failed[entry.inputs].append(result)
+    requests = {}
+    for store in failed:
+        description = server.call("HGET", store, "request")
+        if description is None:
+            raise NotAllocated(
+                f"the failed inputs of batch {old.batch} are gone from Redis: they were retried "
+                "already, or they expired"
+            )
+        requests[store] = decode_request(description)
+
+    config = ModelConfig(**next((request.config for request in requests.values()), {}))
+    submission = Submission(session, config, expected=sum(map(len, failed.values())))
+    with submission.all_or_nothing():
+        for store, results in failed.items():
+            _add_again(session, submission, store, requests[store], results)
+    for store, results in failed.items():
+        batches.release(server, store, [result.index for result in results])
+    return submission.tracker
+
+
+def _add_again(
+    session: Session, submission: Submission, store: str, request: Request, results: list[Result]
+) -> None:
+    pooling = Pooling(**request.pooling)
+    specs = {spec.index: spec for spec in request.jobs}
+    for result in results:
+        spec = specs[result.index]
+        order = _order(spec, pooling)
+        if spec.source:  # The file is read anew, as it may have been put right.
+            submission.add(order)
+        elif spec.x is None:
+            submission.add_refused(order, error_for(result.status, result.message))
+        else:
+            (arrays,) = stores.read_jobs(session.server, store, [(spec.index, spec.tensors())])
+            if isinstance(arrays, PoolqError):
+                submission.add_refused(order, arrays)
+            else:
+                submission.add(order._replace(x=arrays[0]))
+
+
+def _order(spec: JobSpec, pooling: Pooling) -> Order:
+    source = os.fsdecode(spec.source) or None
+    if spec.target is None:
+        return Order(source, pooling)
+    return Order(source, pooling, Path(os.fsdecode(spec.target.path)), spec.target.overwrite)

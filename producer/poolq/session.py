@@ -1,0 +1,86 @@
+"""What the handles of one client share: its connection, and its wait for room in Redis."""
+
+import secrets
+import time
+from collections.abc import MutableMapping
+from weakref import WeakValueDictionary
+
+from poolq.tracker import Tracker
+from poolq_shared.errors import OutOfBounds, RequestBusy
+from poolq_shared.ledger import fleet, recording
+from poolq_shared.ledger.recording import Draft
+from poolq_shared.ledger.server import Server
+
+# The rest of `maxmemory` is for the allocator's rounding, the ledger and Redis's buffers.
+_BUDGET_SHARE = 0.6
+_LARGEST_SHARE = 0.8
+# The budget on a server with no `maxmemory`.
+_DEFAULT_BUDGET = 2 * 2**30
+# How long a wait lasts with nothing in progress: another producer may be about to collect.
+_STALL_SECONDS = 5.0
+_WAIT_STEP = 0.5
+
+
+class Session:
+    def __init__(self, url: str) -> None:
+        self.server = Server(url)
+        self.id = secrets.token_hex(8)
+        self._maxmemory = int(self.server.info()["maxmemory"])
+        # An output whose handle was dropped stays in Redis, for whoever holds its id. One that
+        # goes to a file is still this client's to write.
+        self._held: MutableMapping[str, Tracker] = WeakValueDictionary()
+        self._writing: dict[str, Tracker] = {}
+
+    def follow(self, tracker: Tracker, *, writes_files: bool) -> None:
+        """Lets a wait for room collect this batch's finished outputs."""
+        (self._writing if writes_files else self._held)[tracker.batch] = tracker
+
+    def record(self, draft: Draft, *, block: bool) -> None:
+        """Records a request, waiting for room unless nothing in progress can free any."""
+        moved = time.monotonic()
+        while full := recording.record(self.server, draft, self._budget(draft.room), block=block):
+            if not block:
+                raise self._busy(draft)
+            if self._collect_own() or recording.await_room(self.server, full, _WAIT_STEP):
+                moved = time.monotonic()
+            else:
+                fleet.tick(self.server)
+                self._maxmemory = int(self.server.persist(self.server.info)["maxmemory"])
+                if not full.stalled:
+                    moved = time.monotonic()
+                elif time.monotonic() - moved > _STALL_SECONDS:
+                    raise self._busy(draft)
+
+    def close(self) -> None:
+        self.server.close()
+
+    def _budget(self, room: int) -> int:
+        """The room that all requests may take. One beyond it may enter a nearly empty Redis."""
+        if not self._maxmemory:
+            return max(_DEFAULT_BUDGET, room + _DEFAULT_BUDGET // 4)
+        budget, largest = (int(self._maxmemory * s) for s in (_BUDGET_SHARE, _LARGEST_SHARE))
+        if room > largest:
+            raise OutOfBounds(
+                f"the job's input and output take {room:,} bytes, and Redis has room for "
+                f"{largest:,}; raise its maxmemory"
+            )
+        return max(budget, min(room + budget // 4, largest))
+
+    def _collect_own(self) -> bool:
+        for trackers in (self._writing, self._held):
+            for batch, tracker in list(trackers.items()):
+                freed = tracker.collect_finished()
+                if tracker.settled:
+                    trackers.pop(batch, None)
+                if freed:
+                    return True
+        return False
+
+    def _busy(self, draft: Draft) -> RequestBusy:
+        holders = recording.room_by_batch(self.server).most_common(5)
+        named = ", ".join(f"{batch} ({size:,} bytes)" for batch, size in holders)
+        advice = f"collect or retry these batches: {named}; or " if holders else ""
+        return RequestBusy(
+            f"Redis has no room for {draft.room:,} more bytes; {advice}raise its maxmemory, "
+            "or remove what else fills it"
+        )

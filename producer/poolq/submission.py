@@ -1,0 +1,158 @@
+"""Feeds one batch to the ledger, packing small jobs into requests."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from poolq.intake import Checked, Order, check, path_of
+from poolq.session import Session
+from poolq.tracker import Tracker
+from poolq_shared.config import ModelConfig, config_to_dict
+from poolq_shared.errors import OutOfBounds, PoolqError
+from poolq_shared.ledger import fleet
+from poolq_shared.ledger.recording import Draft
+from poolq_shared.ledger.server import caller_deadline
+from poolq_shared.ledger.stores import CHUNK, Field, to_fields
+from poolq_shared.limits import MAX_BATCH_JOBS
+from poolq_shared.messages import (
+    FORMAT,
+    JobSpec,
+    Request,
+    Result,
+    Target,
+    describe,
+    encode,
+    failure,
+)
+from poolq_shared.pooling import Pooling, pooling_to_dict
+
+# Past these, a request's fixed cost no longer shows beside that of its jobs.
+_PACK_JOBS = 256
+_PACK_BYTES = 2 * CHUNK
+# Requests for each slot of the fleet, so that a small batch still spreads evenly.
+_REQUESTS_PER_SLOT = 4
+# What Redis spends on a job besides its tensors.
+_JOB_OVERHEAD = 256
+
+
+class Submission:
+    """The jobs added to it are all recorded once `finish` returns."""
+
+    def __init__(
+        self, session: Session, config: ModelConfig, *, expected: int = 0, single: bool = False
+    ) -> None:
+        """`expected` is the number of jobs, if it is known. `single` marks one from `submit`."""
+        self.tracker = Tracker(session.server, secrets.token_hex(8), owner=True)
+        self._session = session
+        self._config = config
+        self._expected = expected
+        self._gate = _client_gate(session, config) if single else self.tracker.batch
+        self._slots = 1 if single else sum(w.slots for w in fleet.live_workers(session.server))
+        self._count = 0
+        self._writes_files = False
+        self._start_pack()
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Finishes the batch. If that fails, the caller gets no handle, so its jobs are dropped."""
+        try:
+            yield
+            self.finish()
+        except BaseException:
+            token = caller_deadline.set(0)
+            with suppress(PoolqError):
+                self.tracker.discard()
+            caller_deadline.reset(token)
+            raise
+
+    def add(self, order: Order) -> None:
+        """Adds a job. A bad input becomes that job's outcome."""
+        try:
+            checked = check(order)
+        except PoolqError as error:
+            self.add_refused(order, error)
+        else:
+            self.add_checked(checked, _source(order))
+
+    def add_checked(self, job: Checked, source: bytes = b"", *, block: bool = True) -> None:
+        resolved, x, target = job
+        index = self._next_index(resolved.pooling)
+        self._specs.append(JobSpec(index, describe(x), source, target))
+        self._fields += to_fields(index, [x])
+        self._room += resolved.input_bytes + resolved.output_bytes + _JOB_OVERHEAD
+        self._writes_files |= target is not None
+        # The fields of an array beyond one chunk are views: the caller must not get to change it.
+        self._flush_if_full(x.nbytes > CHUNK, block)
+
+    def add_refused(self, order: Order, error: PoolqError) -> None:
+        index = self._next_index(order.pooling)
+        target = Target(os.fsencode(order.out), order.overwrite) if order.out else None
+        self._specs.append(JobSpec(index, None, _source(order), target))
+        self._refused.append(failure(index, error))
+        self._room += _JOB_OVERHEAD
+        self._flush_if_full(False, True)
+
+    def finish(self) -> None:
+        if self._specs or not self._count:
+            self._flush(True)
+
+    def _start_pack(self) -> None:
+        self._pooling: Pooling | None = None
+        self._specs: list[JobSpec] = []
+        self._fields: list[Field] = []
+        self._refused: list[Result] = []
+        self._room = 0
+        share = max(self._expected, self._count) // (_REQUESTS_PER_SLOT * max(self._slots, 1))
+        self._pack_jobs = min(max(share, 1), _PACK_JOBS)
+
+    def _next_index(self, pooling: Pooling) -> int:
+        if self._count >= MAX_BATCH_JOBS:
+            raise too_many_jobs()
+        if pooling is not self._pooling and pooling != self._pooling:
+            if self._specs:
+                self._flush(True)
+            self._pooling = pooling
+        self._count += 1
+        return self._count - 1
+
+    def _flush_if_full(self, now: bool, block: bool) -> None:
+        if now or len(self._specs) >= self._pack_jobs or self._room >= _PACK_BYTES:
+            self._flush(block)
+
+    def _flush(self, block: bool) -> None:
+        tracker, count = self.tracker, len(self._specs)
+        pooling = pooling_to_dict(self._pooling) if self._pooling else {}
+        description = encode(Request(FORMAT, pooling, config_to_dict(self._config), self._specs))
+        draft = Draft(
+            batch=tracker.batch,
+            first=self._count - count,
+            count=count,
+            gate=self._gate,
+            config=self._config,
+            description=description,
+            fields=self._fields,
+            refused=self._refused,
+            room=self._room + len(description),
+        )
+        self._session.record(draft, block=block)
+        tracker.size = self._count
+        self._session.follow(tracker, writes_files=self._writes_files)
+        self._start_pack()
+        if self._writes_files and self._count > count:
+            tracker.refresh()
+
+
+def too_many_jobs() -> OutOfBounds:
+    return OutOfBounds(f"a batch may have {MAX_BATCH_JOBS:,} jobs at most; use client.stream")
+
+
+def _source(order: Order) -> bytes:
+    path = path_of(order.x)
+    return os.fsencode(path) if path else b""
+
+
+def _client_gate(session: Session, config: ModelConfig) -> str:
+    digest = hashlib.blake2b(encode(config_to_dict(config)), digest_size=8).hexdigest()
+    return f"{session.id}:{digest}"

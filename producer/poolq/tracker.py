@@ -1,0 +1,186 @@
+"""Follows one batch's outcomes, and collects its outputs."""
+
+import math
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from poolq.outcome import Outcome
+from poolq_shared import formats
+from poolq_shared.dtypes import Array
+from poolq_shared.errors import PoolqError, invalid
+from poolq_shared.ledger import batches, fleet, stores
+from poolq_shared.ledger.batches import Entry
+from poolq_shared.ledger.server import Server, caller_deadline
+from poolq_shared.messages import Result
+from poolq_shared.status import StatusCode
+
+# A wait blocks in Redis for this long, then runs the tick in case no worker is left to.
+_BLOCK_SECONDS = 1.0
+
+
+class Record(NamedTuple):
+    result: Result
+    entry: Entry
+
+
+def deadline_after(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, int | float) or not timeout >= 0:
+        raise invalid("timeout", timeout, "None or a number of seconds, 0 or more")
+    return time.monotonic() + timeout
+
+
+class Tracker:
+    """Thread-safe. The one that submitted the batch writes output files as their jobs finish."""
+
+    def __init__(self, server: Server, batch: str, *, size: int = 0, owner: bool = False) -> None:
+        self.server = server
+        self.batch = batch
+        self.size = size  # The jobs that are known to be recorded.
+        self.records: dict[int, Record] = {}
+        self.arrivals: list[int] = []
+        self._owner = owner
+        self._collected: dict[int, Outcome] = {}
+        self._position = (0, 0)
+        self._lock = threading.RLock()
+
+    @property
+    def settled(self) -> bool:
+        """Whether Redis keeps no output of the batch, and will get none."""
+        return len(self._collected) >= self.size
+
+    def confirm(self, name: str) -> None:
+        """Raises NotFound unless Redis holds every job that it is known to have recorded."""
+        known = self.size
+        size = batches.size_of(self.server, self.batch)
+        if size is None or size < known:
+            raise batches.unknown(name)
+        self.size = max(self.size, size)
+
+    def refresh(self, block: float = 0) -> bool:
+        """Reads new outcomes, blocking up to `block` seconds. Returns whether there were any."""
+        entries = batches.read_entries(self.server, self.batch, self._position, block)
+        with self._lock:
+            for entry in entries:
+                if entry.position > self._position:
+                    self._take(entry)
+                    self._position = entry.position
+        return bool(entries)
+
+    def wait(self, done: Callable[[], bool], deadline: float, name: str) -> bool:
+        """Blocks until `done()`, or returns False at the deadline."""
+        if done():
+            return True
+        token = caller_deadline.set(deadline)
+        try:
+            if not self._owner and not self.records:
+                self.confirm(name)
+            while not done():
+                left = deadline - time.monotonic()
+                if not self.refresh(min(left, _BLOCK_SECONDS)):
+                    self.confirm(name)
+                    fleet.tick(self.server)
+                    if time.monotonic() >= deadline:
+                        return done()
+            return True
+        finally:
+            caller_deadline.reset(token)
+
+    def status(self, index: int) -> StatusCode:
+        """The status of a finished job, which is an error if its file could not be written."""
+        return (self._collected.get(index) or self.records[index].result).status
+
+    def outcome(self, index: int, *, with_neighbours: bool = False) -> Outcome:
+        """A finished job's outcome. Its neighbours are the jobs that were recorded with it."""
+        if index not in self._collected:
+            result, entry = self.records[index]
+            self._collect(entry, entry.report.results if with_neighbours else [result])
+        return self._collected[index]
+
+    def collect_finished(self) -> bool:
+        """Takes every finished output out of Redis. Returns whether there was one."""
+        before = len(self._collected)
+        while self.refresh():
+            pass
+        with self._lock:
+            for index in self.records.keys() - self._collected.keys():
+                self.outcome(index, with_neighbours=True)
+        return len(self._collected) > before
+
+    def discard(self) -> None:
+        """Cancels what is unfinished, and frees what nobody will collect."""
+        batches.cancel_batch(self.server, self.batch)
+        while self.refresh():
+            pass
+        kept = defaultdict(list)
+        for index, (result, entry) in self.records.items():
+            if result.status != StatusCode.INFER_CANCELLED:
+                kept[entry.inputs if result.status else entry.outputs].append(index)
+        for store, jobs in kept.items():
+            batches.release(self.server, store, jobs)
+
+    def _take(self, entry: Entry) -> None:
+        results = entry.report.results
+        if self._owner and any(result.target for result in results):
+            self._collect(entry, results)
+        for result in results:
+            # A job comes twice only if Redis lost its last writes, and with them the first output.
+            is_new = result.index not in self.records
+            self.records[result.index] = Record(result, entry)
+            if is_new:
+                self.arrivals.append(result.index)
+
+    def _collect(self, entry: Entry, results: Iterable[Result]) -> None:
+        """Outputs are freed only once they are safe here, so an interruption loses none."""
+        with self._lock:
+            results = [result for result in results if result.index not in self._collected]
+            wanted = [(result.index, result.tensors) for result in results]
+            fetched = stores.read_jobs(self.server, entry.outputs, wanted)
+            safe = []
+            for result, arrays in zip(results, fetched, strict=True):
+                outcome = self._collected[result.index] = _outcome(result, entry, arrays)
+                if outcome.output is not None and result.tensors:
+                    safe.append(result.index)
+            if safe:
+                batches.release(self.server, entry.outputs, safe)
+
+
+def _outcome(result: Result, entry: Entry, arrays: list[Array] | PoolqError) -> Outcome:
+    status, message = result.status, result.message
+    output: Any = None
+    indices = None
+    if result.target is not None:
+        path = Path(os.fsdecode(result.target.path))
+        if isinstance(arrays, PoolqError) and not path.exists():
+            message = arrays.message
+        else:
+            try:
+                if arrays and not isinstance(arrays, PoolqError):
+                    formats.write(path, arrays, overwrite=result.target.overwrite)
+                output = path
+            except PoolqError as error:
+                status = error.status
+                message = f"{error.message}; Redis keeps the output for another handle to collect"
+    elif isinstance(arrays, PoolqError):
+        message = arrays.message
+    elif arrays:
+        output, indices = arrays if len(arrays) > 1 else (arrays[0], None)
+    return Outcome(
+        result.index,
+        status,
+        message,
+        output,
+        indices,
+        entry.attempts,
+        entry.worker,
+        entry.device,
+        entry.request,
+        entry.started,
+        entry.finished,
+    )

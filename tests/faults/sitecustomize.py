@@ -1,0 +1,40 @@
+"""Loaded by workers that have this folder on their path. It makes marked inputs misbehave.
+
+The mark is the input's first two elements: a code from tests/marks.py, and a number of seconds.
+"""
+
+import ctypes
+import sys
+import time
+
+
+def misbehave(code, seconds):
+    if code == -9001:
+        time.sleep(seconds)
+    elif code == -9002:
+        ctypes.PyDLL(None).usleep(int(seconds * 1e6))  # PyDLL keeps the GIL.
+    elif code == -9003:
+        ctypes.string_at(0)
+    elif code == -9004:
+        raise MemoryError("marked to run out of memory")
+    elif code == -9005:
+        raise ZeroDivisionError("marked as a bug")
+
+
+def install():
+    from poolq_worker.engine import arrays
+
+    operands_of = arrays.Operands
+
+    def checking(x, *rest, **named):
+        if x.dtype == "float32" and x.size >= 2:
+            rows = x.reshape(len(x), -1)
+            for code, seconds in rows[rows[:, 0] < -9000][:, :2].tolist():
+                misbehave(code, seconds)
+        return operands_of(x, *rest, **named)
+
+    arrays.Operands = checking
+
+
+if any("spawn_main" in argument for argument in sys.orig_argv):
+    install()

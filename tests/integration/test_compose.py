@@ -1,0 +1,83 @@
+"""Runs the commands and environments of docker-compose.yml as plain processes."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import numpy as np
+import redis
+import yaml
+from PIL import Image
+
+from tests.processes import ROOT, free_port, wait_until
+
+PASSWORD = "correct0horse"
+
+
+def services():
+    def interpolate(match):
+        if match[0] == "$$":
+            return "$"
+        return PASSWORD if match[1] == "REDIS_PASSWORD" else match[2]
+
+    text = (ROOT / "docker-compose.yml").read_text()
+    return yaml.safe_load(re.sub(r"\$\$|\$\{(\w+):[-?]([^}]*)\}", interpolate, text))["services"]
+
+
+def test_the_services_pool_the_examples(tmp_path):
+    port, defined = free_port(), services()
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "poolq").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m poolq "$@"\n')
+    (tmp_path / "bin" / "poolq").chmod(0o755)
+
+    def options(name):
+        """Only the address changes: the compose network's becomes a free port on loopback."""
+        own = {
+            variable: value.replace("@redis:6379", f"@127.0.0.1:{port}")
+            for variable, value in defined[name]["environment"].items()
+        }
+        own |= {"REDIS_PORT": str(port), "REDIS_BIND": "127.0.0.1"}
+        path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
+        return {"env": os.environ | own | {"PATH": path}, "cwd": tmp_path}
+
+    def healthy(name):
+        kind, *check = defined[name]["healthcheck"]["test"]
+        return subprocess.run(check, shell=kind == "CMD-SHELL", **options(name)).returncode == 0
+
+    with ExitStack() as stack:
+
+        def start(name):
+            process = stack.enter_context(
+                subprocess.Popen(defined[name]["command"], **options(name))
+            )
+            stack.callback(process.send_signal, signal.SIGTERM)
+            if "healthcheck" in defined[name]:
+                wait_until(lambda: healthy(name))
+
+        start("redis")
+        start("worker")
+        subprocess.run(
+            defined["producer"]["command"], check=True, timeout=90, **options("producer")
+        )
+        with redis.Redis("127.0.0.1", port, password=PASSWORD, decode_responses=True) as server:
+            config = server.config_get("appendonly", "maxmemory-policy", "requirepass")
+    assert config == {
+        "appendonly": "yes",
+        "maxmemory-policy": "noeviction",
+        "requirepass": PASSWORD,
+    }
+    assert np.asarray(Image.open(tmp_path / "out" / "cell.png")).shape == (165, 138)
+
+
+def test_redis_is_published_on_loopback_only_and_images_are_not_root():
+    defined = services()
+    assert all(
+        port.startswith("127.0.0.1:") for s in defined.values() for port in s.get("ports", ())
+    )
+    for service in defined.values():
+        if "build" in service:
+            assert "\nUSER poolq\n" in (ROOT / service["build"]["dockerfile"]).read_text()
