@@ -21,7 +21,7 @@ class Divisor(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    argument: Array  # One record, which CuPy passes by value.
+    argument: Array  # One opaque element, which CuPy passes by value; named fields slow each call.
     constants: dict[str, str]
 
 
@@ -43,7 +43,7 @@ def write_sizes(problem: Problem, fields: list[int | Divisor], dedicated: bool) 
     constants = {"INDEX": f"int{bits}"}
     if dedicated:
         constants["SIZES"] = ", ".join(map(str, array.tolist()))
-    return Sizes(array.view([("words", array.dtype, array.shape)]), constants)
+    return Sizes(array.view(f"V{array.nbytes}"), constants)
 
 
 def _reach(problem: Problem) -> int:

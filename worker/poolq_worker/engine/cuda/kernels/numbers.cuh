@@ -76,7 +76,9 @@ INLINE float greater(float a, float b) {
     return most;
 }
 
-template <class T> INLINE T lowest() { return T(-1) < T(0) ? T(1ull << (8 * sizeof(T) - 1)) : T(0); }
+template <class T> INLINE T lowest() {
+    return T(-1) < T(0) ? T(1ull << (8 * sizeof(T) - 1)) : T(0);
+}
 template <> INLINE float lowest() { return __uint_as_float(0xff800000); }
 template <> INLINE double lowest() { return __longlong_as_double(0xfff0000000000000); }
 

@@ -34,7 +34,9 @@ struct Box {
 };
 
 // Merges this thread's taps of a window into `states`, with BATCH loads in flight at a time.
-INLINE void reduce_share(const In* x, const Sizes& s, const Box& box, Index channel, State* states) {
+INLINE void reduce_share(
+    const In* x, const Sizes& s, const Box& box, Index channel, State* states
+) {
     const Index pitch_w = ALONG ? 1 : s.inner, pitch_h = s.w.size * pitch_w;
     const Index pitch_d = s.h.size * pitch_h;
     const Index first = (box.outer * s.d.size + box.d.first) * pitch_d + box.h.first * pitch_h
@@ -106,7 +108,8 @@ teams(const In* __restrict__ x, Out* __restrict__ y, const Sizes given, State* p
     const Index at = n * s.inner + channel;
     if (s.parts > 1) {
 #pragma unroll
-        for (int i = 0; i < CHANNELS; ++i) partial[int64(at + i) * s.parts + blockIdx.y] = states[i];
+        for (int i = 0; i < CHANNELS; ++i)
+            partial[int64(at + i) * s.parts + blockIdx.y] = states[i];
         return;
     }
     Pack<Out, CHANNELS> pack;
