@@ -23,8 +23,8 @@ def test_the_wheel_holds_every_source_file_and_runs(tmp_path):
 
     program = (
         "import poolq, numpy\n"
-        "with poolq.local('CPU', nireq=1) as client:\n"
-        "    print(poolq.__file__, client.submit(numpy.arange(4), poolq.Pooling('max', 2)).result())"
+        "with poolq.local('CPU', nireq=1) as c:\n"
+        "    print(poolq.__file__, c.submit(numpy.arange(4), poolq.Pooling('max', 2)).result())"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     done = subprocess.run(
