@@ -21,6 +21,7 @@ from poolq_shared.errors import GeneralError, NotFound, invalid
 from poolq_shared.fields import whole
 from poolq_shared.launch import WORKER_COMMAND, WorkerSettings
 from poolq_shared.ledger.address import URL_VARIABLE
+from poolq_shared.ledger.server import outages_until
 from poolq_shared.selection import choose_device, usable_devices
 
 T = TypeVar("T")
@@ -74,7 +75,7 @@ def local(devices: str | Iterable[str] | None = None, *, nireq: int = 0) -> Clie
 
     supervisor = _Supervisor({"folders": [str(folder)], "processes": processes})
     try:
-        client = supervisor.wait_for(lambda: _connect(url, supervisor))
+        client = supervisor.wait_for(lambda: Client(url, on_close=supervisor.stop))
         supervisor.wait_for(lambda: len(client.workers()) >= len(chosen) or None)
     except BaseException:
         supervisor.stop()
@@ -104,13 +105,6 @@ def _redis_command(server: str, socket: Path) -> list[str]:
     ]
 
 
-def _connect(url: str, supervisor: "_Supervisor") -> Client | None:
-    try:
-        return Client(url, on_close=supervisor.stop)
-    except GeneralError:
-        return None
-
-
 class _Supervisor:
     """The owner's end of `supervisor.py`."""
 
@@ -127,14 +121,14 @@ class _Supervisor:
         atexit.register(self.stop)
 
     def wait_for(self, attempt: Callable[[], T | None]) -> T:
+        """Repeats `attempt` until it gives something, for as long as the processes live."""
         deadline = time.monotonic() + _START_SECONDS
-        while (found := attempt()) is None:
-            if self._process.poll() is not None or time.monotonic() > deadline:
-                raise GeneralError(
-                    "the private Redis or a worker did not start; see standard error"
-                )
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(GeneralError), outages_until(0):
+                if (found := attempt()) is not None:
+                    return found
             time.sleep(0.005)
-        return found
+        raise GeneralError("the private Redis or a worker did not start; see standard error")
 
     def stop(self) -> None:
         if os.getpid() == self._owner and self._process.returncode is None:

@@ -13,7 +13,7 @@ from poolq_shared.config import ModelConfig, config_to_dict
 from poolq_shared.errors import OutOfBounds, PoolqError
 from poolq_shared.ledger import fleet
 from poolq_shared.ledger.recording import Draft
-from poolq_shared.ledger.server import caller_deadline
+from poolq_shared.ledger.server import outages_until
 from poolq_shared.ledger.stores import CHUNK, Field, to_fields
 from poolq_shared.limits import MAX_BATCH_JOBS
 from poolq_shared.messages import (
@@ -61,10 +61,8 @@ class Submission:
             yield
             self.finish()
         except BaseException:
-            token = caller_deadline.set(0)
-            with suppress(PoolqError):
+            with suppress(PoolqError), outages_until(0):
                 self.tracker.discard()
-            caller_deadline.reset(token)
             raise
 
     def add(self, order: Order) -> None:

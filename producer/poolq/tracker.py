@@ -15,7 +15,7 @@ from poolq_shared.dtypes import Array
 from poolq_shared.errors import PoolqError, invalid
 from poolq_shared.ledger import batches, fleet, stores
 from poolq_shared.ledger.batches import Entry
-from poolq_shared.ledger.server import Server, caller_deadline
+from poolq_shared.ledger.server import Server, outages_until
 from poolq_shared.messages import Result
 from poolq_shared.status import StatusCode
 
@@ -77,8 +77,7 @@ class Tracker:
         """Blocks until `done()`, or returns False at the deadline."""
         if done():
             return True
-        token = caller_deadline.set(deadline)
-        try:
+        with outages_until(deadline):
             if not self._owner and not self.records:
                 self.confirm(name)
             while not done():
@@ -88,9 +87,7 @@ class Tracker:
                     fleet.tick(self.server)
                     if time.monotonic() >= deadline:
                         return done()
-            return True
-        finally:
-            caller_deadline.reset(token)
+        return True
 
     def status(self, index: int) -> StatusCode:
         """The status of a finished job, which is an error if its file could not be written."""

@@ -4,7 +4,8 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib.resources import files
@@ -25,8 +26,17 @@ _LIBRARY = ("base", "room", "dispatch", "lifecycle")
 _OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
 
 
-# A caller's own timeout, on the monotonic clock. No outage is waited out beyond it.
-caller_deadline: ContextVar[float] = ContextVar("caller_deadline", default=math.inf)
+_caller_deadline: ContextVar[float] = ContextVar("caller_deadline", default=math.inf)
+
+
+@contextmanager
+def outages_until(deadline: float) -> Iterator[None]:
+    """Within this, no outage is waited out beyond `deadline`, on the monotonic clock."""
+    token = _caller_deadline.set(deadline)
+    try:
+        yield
+    finally:
+        _caller_deadline.reset(token)
 
 
 class Script(NamedTuple):
@@ -116,7 +126,7 @@ class Server:
             except _OUTAGES as error:
                 now = time.monotonic()
                 deadline = deadline or now + (self.patience if patience is None else patience)
-                if now >= min(deadline, caller_deadline.get()):
+                if now >= min(deadline, _caller_deadline.get()):
                     raise GeneralError(
                         f"Redis at {self.address} is unreachable ({error}); "
                         "start it, or correct the URL"
