@@ -44,7 +44,7 @@ def simplify(problem: Problem) -> Problem:
 
 def choose(problem: Problem) -> Spec | None:
     """The kernel for a simplified problem, or None if there is none."""
-    if problem.mode not in REDUCERS:
+    if problem.mode not in REDUCERS or problem.leaves_out or problem.index_mode or problem.backward:
         return None
     d, h, w = problem.axes
     rows, columns = min(d.kernel, d.size) * min(h.kernel, h.size), min(w.kernel, w.size)
