@@ -1,12 +1,16 @@
 """The rules of docs/pooling.md, one window and one tap at a time. It shares no code with poolq."""
 
+import collections
 import dataclasses
+import decimal
 import itertools
 import math
 from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
+
+WIDE = decimal.Context(prec=30, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
 
 
 class NoWindow(Exception):
@@ -18,7 +22,7 @@ def is_float(dtype):
 
 
 def pooled_positions(pooling, rank):
-    sizes = pooling.kernel
+    sizes = pooling.kernel or pooling.output_size
     if pooling.layout is None and isinstance(sizes, tuple):
         return list(range(rank - len(sizes), rank))
     layout = pooling.layout or {1: "W", 2: "HW", 4: "NCHW", 5: "NCDHW"}[rank]
@@ -31,6 +35,11 @@ def axis_windows(pooling, axis, n):
     def setting(value):
         return value[axis] if isinstance(value, tuple) else value
 
+    if out := setting(pooling.output_size):
+        return [
+            list(range(math.floor(Fraction(i * n, out)), math.ceil(Fraction((i + 1) * n, out))))
+            for i in range(out)
+        ]
     kernel, dilation, pad = (setting(v) for v in (pooling.kernel, pooling.dilation, pooling.pad))
     stride = setting(pooling.stride) or kernel
     extent = (kernel - 1) * dilation + 1
@@ -60,47 +69,164 @@ def axis_windows(pooling, axis, n):
     return windows
 
 
+Window = collections.namedtuple("Window", "at elements tap_numbers padding")
+
+
+def windows_of(pooling, shape):
+    """The output's shape, and its windows."""
+    positions = pooled_positions(pooling, len(shape))
+    axes = [[[i] for i in range(n)] for n in shape]
+    for axis, position in enumerate(positions):
+        axes[position] = axis_windows(pooling, axis, shape[position])
+    out_shape, windows = tuple(map(len, axes)), []
+    for at in np.ndindex(*out_shape):
+        taps = list(itertools.product(*(axis[i] for axis, i in zip(axes, at, strict=True))))
+        inside = [n for n, tap in enumerate(taps) if "pad" not in tap and "overhang" not in tap]
+        padding = sum("pad" in tap and "overhang" not in tap for tap in taps)
+        windows.append(Window(at, [taps[n] for n in inside], inside, padding))
+    return out_shape, windows
+
+
+def exact_sum(values):
+    if not values or not isinstance(values[0], float):
+        return sum(values)
+    odd = [value for value in values if not math.isfinite(value)]
+    return sum(odd) if odd else math.fsum(values)
+
+
 def window_value(pooling, values, padding):
+    mode = pooling.mode
     if any(value != value for value in values):
         return math.nan
-    if pooling.mode == "max":
-        return max(values)
-    count = len(values) + (padding if pooling.mode == "average_inclusive" else 0)
-    if not isinstance(values[0], float):
-        return round(Fraction(sum(values), count))
-    return (math.fsum(values) if all(map(math.isfinite, values)) else sum(values)) / count
+    if mode in ("max", "min"):
+        return max(values) if mode == "max" else min(values)
+    if mode == "mode":
+        return min(values, key=lambda value: (-values.count(value), value))
+    if mode in ("lp", "gem"):
+        with decimal.localcontext(WIDE):
+            p = decimal.Decimal(pooling.p or (2 if mode == "lp" else 3))
+            bases = [abs(value) if mode == "lp" else max(value, 1e-6) for value in values]
+            total = sum((+decimal.Decimal(base)) ** p for base in bases)
+            return float((total if mode == "lp" else total / len(values)) ** (1 / p))
+    total = exact_sum(values)
+    if mode == "sum":
+        return total
+    count = len(values) + (padding if mode == "average_inclusive" else 0)
+    return total / count if isinstance(total, float) else round(Fraction(total, count))
 
 
-def oracle(x, pooling):
+def result_dtype(pooling, dtype):
+    dtype = dtype.newbyteorder("=") if dtype.byteorder == ">" else dtype
+    if is_float(dtype) or pooling.mode not in ("sum", "lp", "gem"):
+        return dtype
+    return np.dtype(f"{dtype.kind}8" if pooling.mode == "sum" else "float32")
+
+
+def kept_elements(x, pooling, mask):
+    kept = np.broadcast_to(True if mask is None else mask, x.shape).astype(bool)
+    nodata = pooling.nodata
+    if pooling.skip_nan or nodata != nodata:
+        kept &= x == x
+    if nodata is not None:
+        kept &= x != np.array(nodata).astype(x.dtype)
+    return kept
+
+
+def oracle(x, pooling, mask=None):
     """The result: float64 for floats, and otherwise of the type that the rules give."""
-    positions = pooled_positions(pooling, x.ndim)
-    windows = {p: axis_windows(pooling, axis, x.shape[p]) for axis, p in enumerate(positions)}
-    shape = [len(windows[p]) if p in windows else n for p, n in enumerate(x.shape)]
+    shape, windows = windows_of(pooling, x.shape)
+    kept, dtype = kept_elements(x, pooling, mask), result_dtype(pooling, x.dtype)
+    empty = math.nan if is_float(dtype) else 0
+    if pooling.nodata is not None:
+        empty = np.array(pooling.nodata).astype(x.dtype).astype(dtype)
     x = x.astype(np.float64) if is_float(x.dtype) else x
-    y = np.empty(shape, x.dtype.newbyteorder("="))
-    for at in np.ndindex(*shape):
-        taps = list(
-            itertools.product(*(windows[p][i] if p in windows else [i] for p, i in enumerate(at)))
-        )
-        values = [x[tap].item() for tap in taps if "pad" not in tap and "overhang" not in tap]
-        padding = sum("pad" in tap and "overhang" not in tap for tap in taps)
-        y[at] = window_value(pooling, values, padding)
+    y = np.empty(shape, np.float64 if is_float(dtype) else dtype)
+    for window in windows:
+        values = [x[at].item() for at in window.elements if kept[at]]
+        value = window_value(pooling, values, window.padding) if values else empty
+        if values and pooling.mode == "sum" and not is_float(dtype):
+            low = np.iinfo(dtype).min
+            value = (value - low) % 2**64 + low
+        y[window.at] = value
     return y
 
 
-def assert_matches(actual, x, pooling):
-    """Holds `actual` to the contract: equal for selections and integers, else within tolerance."""
-    expected = oracle(x, pooling)
+def index_of(pooling, shape, window, element):
+    at = window.elements[element]
+    if pooling.index_mode == "mask":
+        return window.tap_numbers[element]
+    axes = (
+        range(len(shape))
+        if pooling.index_mode == "tensor"
+        else pooled_positions(pooling, len(shape))
+    )
+    return np.ravel_multi_index([at[axis] for axis in axes], [shape[axis] for axis in axes])
+
+
+def oracle_indices(x, pooling):
+    shape, windows = windows_of(pooling, x.shape)
+    x = x.astype(np.float64) if is_float(x.dtype) else x
+    indices = np.empty(shape, pooling.index_type)
+    for window in windows:
+        values = [x[at].item() for at in window.elements]
+        best = window_value(pooling, values, 0)
+        first = next(i for i, value in enumerate(values) if value == best or value != value)
+        indices[window.at] = index_of(pooling, x.shape, window, first)
+    return indices
+
+
+def oracle_backward(gradient, pooling, indices=None):
+    shape, shares = pooling.input_shape, collections.defaultdict(list)
+    for window in windows_of(pooling, shape)[1]:
+        value, elements = float(gradient[window.at]), window.elements
+        if indices is not None:
+            wanted = indices[window.at]
+            elements = [
+                at for i, at in enumerate(elements) if index_of(pooling, shape, window, i) == wanted
+            ]
+        elif pooling.mode != "sum":
+            value /= len(elements) + (window.padding if pooling.mode == "average_inclusive" else 0)
+        for at in elements:
+            shares[at].append(value)
+    result = np.zeros(shape)
+    for at, values in shares.items():
+        result[at] = exact_sum(values)
+    return result
+
+
+def assert_close(actual, expected, scale):
+    """Within the contract's tolerance of a float64 result, relative to `scale`."""
     assert actual.shape == expected.shape
-    assert actual.dtype == x.dtype.newbyteorder("=")
-    if not is_float(actual.dtype) or pooling.mode == "max":
-        np.testing.assert_array_equal(actual.astype(expected.dtype), expected)
-        return
     info = ml_dtypes.finfo(actual.dtype)
     relative = {4: 1e-5, 8: 1e-12, 2: float(info.eps)}[actual.itemsize]
-    scale = oracle(np.abs(x.astype(np.float64)), dataclasses.replace(pooling))
-    actual = actual.astype(np.float64)
-    finite = np.isfinite(expected)
-    np.testing.assert_array_equal(actual[~finite], expected[~finite])
-    error = np.abs(actual[finite] - expected[finite])
-    assert np.all(error <= relative * scale[finite] + float(info.smallest_subnormal)), error.max()
+    with np.errstate(all="ignore"):
+        slack = relative * np.nan_to_num(scale) + float(info.smallest_subnormal)
+        got, largest = actual.astype(np.float64), float(info.max)
+        same = (got == expected) | ((got != got) & (expected != expected))
+        near = np.isfinite(expected) & (np.abs(got - expected) <= slack)
+        overflowed = np.isinf(got) & (np.sign(got) * expected + slack >= largest)
+    wrong = ~(same | near | overflowed)
+    assert not wrong.any(), f"{got[wrong][:5]} is not {expected[wrong][:5]}"
+
+
+def assert_matches(actual, x, pooling, mask=None):
+    """Holds `actual` to the contract: equal for selections and integers, else within tolerance."""
+    if pooling.save_index:
+        actual, indices = actual
+        np.testing.assert_array_equal(indices, oracle_indices(x, pooling), strict=True)
+    expected = oracle(x, pooling, mask)
+    assert (actual.shape, actual.dtype) == (expected.shape, result_dtype(pooling, x.dtype))
+    if not is_float(actual.dtype) or pooling.mode in ("max", "min"):
+        np.testing.assert_array_equal(actual.astype(expected.dtype), expected)
+    elif pooling.mode in ("lp", "gem"):
+        assert_close(actual, expected, np.abs(expected))
+    else:
+        plain = dataclasses.replace(pooling, skip_nan=False, nodata=None)
+        kept = kept_elements(x, pooling, mask)
+        assert_close(actual, expected, oracle(np.abs(x.astype(np.float64)), plain, kept))
+
+
+def assert_backward_matches(actual, gradient, pooling, indices=None):
+    assert actual.dtype == gradient.dtype
+    scale = oracle_backward(np.abs(gradient), pooling, indices)
+    assert_close(actual, oracle_backward(gradient, pooling, indices), scale)

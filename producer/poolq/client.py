@@ -18,6 +18,7 @@ from poolq.submission import Submission, too_many_jobs
 from poolq.tracker import Tracker
 from poolq_shared.config import ModelConfig
 from poolq_shared.errors import invalid
+from poolq_shared.fields import flag
 from poolq_shared.ledger.address import resolve_url
 from poolq_shared.ledger.fleet import Worker, live_workers
 from poolq_shared.limits import MAX_BATCH_JOBS
@@ -59,7 +60,10 @@ class Client:
         pooling: Pooling,
         config: ModelConfig | None = None,
         *,
+        indices: Any = None,
+        mask: Any = None,
         out: PathLike | None = None,
+        key: str | None = None,
         overwrite: bool = False,
         block: bool = True,
     ) -> Job:
@@ -69,11 +73,12 @@ class Client:
         does when `max_async_requests` of this client's jobs are unfinished.
         """
         config = _require_config(config)
-        checked = check(Order(x, require_pooling(pooling), _out_path(out), overwrite))
+        order = _blank_order(pooling, key, overwrite)
+        checked = check(order._replace(x=x, out=_out_path(out), mask=mask, indices=indices))
         submission = Submission(self._session, config, single=True)
         # Counting the unfinished jobs and joining them are two steps.
         with nullcontext() if block else self._admission:
-            submission.add_checked(checked, os.fsencode(path_of(x) or ""), block=block)
+            submission.add_checked(checked, block=block)
         return Job(submission.tracker, 0)
 
     def map(
@@ -83,19 +88,20 @@ class Client:
         config: ModelConfig | None = None,
         *,
         out: PathLike | None = None,
+        key: str | None = None,
         overwrite: bool = False,
     ) -> Batch:
         """Records a job for each input. `out` is a folder. A bad input fails its own job only."""
         config, folder = _require_config(config), _out_path(out)
-        require_pooling(pooling)
+        rest = _blank_order(pooling, key, overwrite)[1:]
         if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
             raise invalid("inputs", inputs, "an iterable of arrays or paths")
         expected = length_hint(inputs)
         if expected > MAX_BATCH_JOBS:
             raise too_many_jobs()
-        orders: Iterable[Order] = (Order(x, pooling) for x in inputs)
+        orders: Iterable[Order] = (Order(x, *rest) for x in inputs)
         if folder is not None:
-            orders = without_clashes(orders_into(folder, inputs, pooling, overwrite=overwrite))
+            orders = without_clashes(orders_into(folder, orders))
             if isinstance(inputs, Sequence):
                 orders = list(orders)  # A clash is then found before anything runs.
         submission = Submission(self._session, config, expected=expected)
@@ -135,6 +141,12 @@ class Client:
 
     def __repr__(self) -> str:
         return f"<Client of Redis at {self._session.server.address}>"
+
+
+def _blank_order(pooling: object, key: object, overwrite: object) -> Order:
+    if key is not None and not isinstance(key, str):
+        raise invalid("key", key, "the name of an array in the file")
+    return Order(None, require_pooling(pooling), overwrite=flag("overwrite", overwrite), key=key)
 
 
 def _require_config(config: object) -> ModelConfig:

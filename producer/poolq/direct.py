@@ -10,9 +10,9 @@ from poolq_shared.cores import usable_cores
 from poolq_shared.devices import CPU, Device, parse_device
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.fields import whole
-from poolq_shared.plan import Plan, plan
+from poolq_shared.plan import Plan, plan_for
 from poolq_shared.pooling import Pooling, require_pooling
-from poolq_shared.tensors import as_host_array
+from poolq_shared.tensors import Inputs, host_inputs
 
 if TYPE_CHECKING:
     from poolq_worker.engine import Engine
@@ -23,13 +23,15 @@ def pool(
     pooling: Pooling,
     *,
     device: str | None = None,
+    indices: Any = None,
+    mask: Any = None,
     out: Any = None,
     num_threads: int = 0,
 ) -> Any:
     """Pools `x` here and now: NumPy in, NumPy out; CuPy in, CuPy out with no host copy.
 
     `device` defaults to where `x` lies. `out` is an array to fill. `num_threads` caps the CPU
-    threads, and 0 allows every core.
+    threads, and 0 allows every core. With `save_index`, it returns `(output, indices)`.
 
     >>> pool(np.array([1, 5, 2, 4]), Pooling("max", 2))
     array([5, 4])
@@ -38,14 +40,17 @@ def pool(
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(x, cupy.ndarray):
         target, array_type = _device_of(x, device), cupy.ndarray
+        with x.device:
+            inputs = Inputs(x, *(a if a is None else cupy.asarray(a) for a in (mask, indices)))
     else:
-        x = as_host_array(x)
         target, array_type = _named(device) or CPU, np.ndarray
-    resolved = plan(pooling, x.shape, x.dtype)
+        inputs = host_inputs(x, mask, indices)
+    resolved = plan_for(pooling, *inputs)
     if out is not None:
         _check_out(out, array_type, resolved)
     threads = whole("num_threads", num_threads, 0) or usable_cores()
-    return _engine(target).pool(resolved, x, out, threads).output
+    arrays = _engine(target).pool(resolved, inputs, out, threads).arrays
+    return arrays if len(arrays) > 1 else arrays[0]
 
 
 @cache

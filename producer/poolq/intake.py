@@ -5,13 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+
 from poolq_shared import formats
-from poolq_shared.dtypes import Array
+from poolq_shared.dtypes import native
 from poolq_shared.errors import ParameterMismatch
-from poolq_shared.messages import Target
-from poolq_shared.plan import Plan, plan
+from poolq_shared.formats.interface import Source
+from poolq_shared.plan import Plan, plan_for
 from poolq_shared.pooling import Pooling
-from poolq_shared.tensors import as_host_array
+from poolq_shared.tensors import Inputs, as_host_array
 
 
 class Order(NamedTuple):
@@ -21,14 +23,17 @@ class Order(NamedTuple):
     pooling: Pooling
     out: Path | None = None
     overwrite: bool = False
+    mask: Any = None
+    indices: Any = None
+    key: str | None = None
 
 
 class Checked(NamedTuple):
-    """A job that can run."""
+    """A job that can run. Its arrays are in native byte order."""
 
+    order: Order
     plan: Plan
-    x: Array
-    target: Target | None
+    inputs: Inputs
 
 
 def path_of(x: object) -> Path | None:
@@ -44,28 +49,40 @@ def check(order: Order) -> Checked:
         with formats.reading(getattr(order.x, "name", "the open file")):
             return _check_file(order, formats.seekable(order.x))
     x = as_host_array(order.x)
-    resolved = plan(order.pooling, x.shape, x.dtype)
-    return Checked(resolved, x.astype(resolved.problem.dtype, copy=False), _target(order, resolved))
+    return _check_source(order, Source(x.shape, x.dtype, None, lambda: x))
 
 
 def _check_file(order: Order, file: BinaryIO) -> Checked:
-    source, pooling = formats.open_source(file), order.pooling
+    return _check_source(order, formats.open_source(file, order.key))
+
+
+def _check_source(order: Order, source: Source) -> Checked:
+    pooling = order.pooling
     if pooling.layout is None and source.layout is not None:
         pooling = replace(pooling, layout=source.layout)
-    resolved = plan(pooling, source.shape, source.dtype)
-    target = _target(order, resolved)
-    return Checked(resolved, source.read().astype(resolved.problem.dtype, copy=False), target)
+    mask = None if order.mask is None else as_host_array(order.mask, "mask")
+    indices = None if order.indices is None else as_host_array(order.indices, "indices")
+    resolved = plan_for(pooling, source, mask, indices)
+    if order.out is not None:
+        _check_output(order, order.out, resolved)
+    return Checked(
+        order,
+        resolved,
+        Inputs(
+            source.read().astype(resolved.problem.dtype, copy=False),
+            None
+            if mask is None
+            else np.array(mask, bool, copy=None, ndmin=len(resolved.fine_shape)),
+            None if indices is None else indices.astype(native(indices.dtype), copy=False),
+        ),
+    )
 
 
-def _target(order: Order, resolved: Plan) -> Target | None:
-    out = order.out
-    if out is None:
-        return None
+def _check_output(order: Order, out: Path, resolved: Plan) -> None:
     source = path_of(order.x)
     if source is not None and os.path.realpath(source) == os.path.realpath(out):
         raise ParameterMismatch(f"the output {out} is the input itself; choose another")
-    layout = resolved.pooling.layout
-    dtypes = [resolved.problem.out_dtype]
-    formats.format_for(out).check(out.suffix.lower(), resolved.output_shape, dtypes, layout)
+    formats.format_for(out).check(
+        out.suffix.lower(), resolved.output_shape, resolved.output_dtypes, resolved.layout
+    )
     formats.check_free(out, overwrite=order.overwrite)
-    return Target(os.fsencode(out), order.overwrite)

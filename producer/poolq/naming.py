@@ -3,25 +3,26 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from poolq.intake import Order, path_of
 from poolq_shared import formats
 from poolq_shared.errors import ParameterMismatch
-from poolq_shared.pooling import Pooling
+
+# These modes give a type that no picture holds.
+_WIDENING = ("sum", "lp", "gem")
 
 
-def orders_into(
-    folder: Path, inputs: Iterable[Any], pooling: Pooling, *, overwrite: bool
-) -> Iterable[Order]:
-    """One order for each input. A file keeps its name, and an array is called by its index."""
-    for index, x in enumerate(inputs):
-        source = path_of(x)
-        if source is None:
-            name = Path(f"{index}.npy")
-        else:
-            name = Path(source.name if formats.is_known(source) else f"{source.name}.npy")
-        yield Order(x, pooling, folder / name, overwrite)
+def orders_into(folder: Path, orders: Iterable[Order]) -> Iterable[Order]:
+    """Gives each order an output. A file keeps its name, and an array is called by its index."""
+    for index, order in enumerate(orders):
+        name = Path((path_of(order.x) or Path(f"{index}.npy")).name)
+        if not formats.is_known(name):
+            name = Path(f"{name}.npy")
+        if order.pooling.save_index and order.pooling.input_shape is None:
+            name = name.with_suffix(".npz")
+        elif order.pooling.mode in _WIDENING and formats.is_picture(name):
+            name = name.with_suffix(".npy")
+        yield order._replace(out=folder / name)
 
 
 def without_clashes(orders: Iterable[Order]) -> Iterable[Order]:

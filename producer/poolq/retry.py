@@ -49,21 +49,20 @@ def _add_again(
     specs = {spec.index: spec for spec in request.jobs}
     for result in results:
         spec = specs[result.index]
+        (arrays,) = stores.read_jobs(session.server, store, [(spec.index, spec.tensors())])
         order = _order(spec, pooling)
-        if spec.source:  # The file is read anew, as it may have been put right.
-            submission.add(order)
-        elif spec.x is None:
-            submission.add_refused(order, error_for(result.status, result.message))
+        if isinstance(arrays, PoolqError):
+            submission.add_refused(order._replace(x=None), arrays)
+        elif arrays or spec.source:
+            x, mask, indices = spec.inputs(arrays)
+            # A file is read anew, as it may have been put right.
+            submission.add(order._replace(x=order.x or x, mask=mask, indices=indices))
         else:
-            (arrays,) = stores.read_jobs(session.server, store, [(spec.index, spec.tensors())])
-            if isinstance(arrays, PoolqError):
-                submission.add_refused(order, arrays)
-            else:
-                submission.add(order._replace(x=arrays[0]))
+            submission.add_refused(order, error_for(result.status, result.message))
 
 
 def _order(spec: JobSpec, pooling: Pooling) -> Order:
-    source = os.fsdecode(spec.source) or None
+    order = Order(os.fsdecode(spec.source) or None, pooling, key=spec.key)
     if spec.target is None:
-        return Order(source, pooling)
-    return Order(source, pooling, Path(os.fsdecode(spec.target.path)), spec.target.overwrite)
+        return order
+    return order._replace(out=Path(os.fsdecode(spec.target.path)), overwrite=spec.target.overwrite)

@@ -72,23 +72,34 @@ class Submission:
         except PoolqError as error:
             self.add_refused(order, error)
         else:
-            self.add_checked(checked, _source(order))
+            self.add_checked(checked)
 
-    def add_checked(self, job: Checked, source: bytes = b"", *, block: bool = True) -> None:
-        resolved, x, target = job
+    def add_checked(self, job: Checked, *, block: bool = True) -> None:
+        order, resolved, (x, mask, indices) = job
         index = self._next_index(resolved.pooling)
-        self._specs.append(JobSpec(index, describe(x), source, target))
-        self._fields += to_fields(index, [x])
-        self._room += resolved.input_bytes + resolved.output_bytes + _JOB_OVERHEAD
-        self._writes_files |= target is not None
+        spec = _spec(index, order)
+        spec.x, arrays, size = describe(x), [x], x.nbytes
+        if mask is not None:
+            spec.mask, arrays, size = describe(mask), [*arrays, mask], size + mask.nbytes
+        if indices is not None:
+            spec.indices, arrays, size = (
+                describe(indices),
+                [*arrays, indices],
+                size + indices.nbytes,
+            )
+        self._specs.append(spec)
+        self._fields += to_fields(index, arrays)
+        self._room += size + resolved.output_bytes + _JOB_OVERHEAD
+        self._writes_files |= order.out is not None
         # The fields of an array beyond one chunk are views: the caller must not get to change it.
-        self._flush_if_full(x.nbytes > CHUNK, block)
+        self._flush_if_full(size > CHUNK, block)
 
     def add_refused(self, order: Order, error: PoolqError) -> None:
-        index = self._next_index(order.pooling)
-        target = Target(os.fsencode(order.out), order.overwrite) if order.out else None
-        self._specs.append(JobSpec(index, None, _source(order), target))
-        self._refused.append(failure(index, error))
+        spec = _spec(self._next_index(order.pooling), order)
+        if order.mask is not None or order.indices is not None:
+            spec.source = b""  # They are not stored, so a retry must not run without them.
+        self._specs.append(spec)
+        self._refused.append(failure(spec.index, error))
         self._room += _JOB_OVERHEAD
         self._flush_if_full(False, True)
 
@@ -146,9 +157,13 @@ def too_many_jobs() -> OutOfBounds:
     return OutOfBounds(f"a batch may have {MAX_BATCH_JOBS:,} jobs at most; use client.stream")
 
 
-def _source(order: Order) -> bytes:
-    path = path_of(order.x)
-    return os.fsencode(path) if path else b""
+def _spec(index: int, order: Order) -> JobSpec:
+    spec = JobSpec(index)
+    if path := path_of(order.x):
+        spec.source, spec.key = os.fsencode(path), order.key
+    if order.out is not None:
+        spec.target = Target(os.fsencode(order.out), order.overwrite)
+    return spec
 
 
 def _client_gate(session: Session, config: ModelConfig) -> str:

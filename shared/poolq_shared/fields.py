@@ -62,3 +62,9 @@ def seconds_from_environment(variable: str, default: float) -> float:
         return positive(variable, float(text)) if text else default
     except ValueError:
         raise invalid(variable, text, "a number of seconds") from None
+
+
+def as_shape(value: Any) -> tuple[int, ...]:
+    if not is_sequence(value):
+        raise invalid("a shape", value, "a tuple of whole numbers")
+    return tuple(whole("an axis of a shape", size, 0, 2**62) for size in value)

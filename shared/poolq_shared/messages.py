@@ -4,6 +4,7 @@ These are stored formats: a later release must read all that an earlier one wrot
 added with a default; any other change needs a new `FORMAT`.
 """
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -12,6 +13,7 @@ from poolq_shared.dtypes import NAMES, Array
 from poolq_shared.errors import NetworkNotRead, NotAllocated, OutOfBounds, PoolqError, Unsupported
 from poolq_shared.limits import MAX_RANK, MAX_REQUEST_BYTES
 from poolq_shared.status import StatusCode
+from poolq_shared.tensors import Inputs
 
 FORMAT = 1
 
@@ -39,12 +41,20 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
 class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     index: int
     x: Tensor | None = None  # None: the producer could not read the input.
+    mask: Tensor | None = None
+    indices: Tensor | None = None
     source: bytes = b""  # The file that the input came from.
+    key: str | None = None
     target: Target | None = None
 
     def tensors(self) -> list[Tensor]:
         """The job's inputs, in the order in which they are stored."""
-        return [self.x] if self.x else []
+        return [tensor for tensor in (self.x, self.mask, self.indices) if tensor is not None]
+
+    def inputs(self, arrays: Iterable[Array]) -> Inputs:
+        """Names the arrays that `tensors` describes."""
+        rest = iter(arrays)
+        return Inputs._make(t and next(rest) for t in (self.x, self.mask, self.indices))
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):

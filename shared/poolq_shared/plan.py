@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from poolq_shared.dtypes import DType, native, output_dtype
-from poolq_shared.errors import OutOfBounds, ParameterMismatch
-from poolq_shared.geometry import Axis, sliding_axis
-from poolq_shared.layout import pooled_axes
+import numpy as np
+
+from poolq_shared.color import to_rgb
+from poolq_shared.dtypes import DTYPES, DType, is_float, native, output_dtype
+from poolq_shared.errors import OutOfBounds, ParameterMismatch, Unsupported, invalid
+from poolq_shared.geometry import Axis
 from poolq_shared.limits import MAX_RANK, MAX_TENSOR_BYTES
-from poolq_shared.pooling import Pooling
+from poolq_shared.pooling import DEFAULT_P, INDEX_TYPES, SELECTIONS, Pooling
 from poolq_shared.problem import Problem
+from poolq_shared.windows import lay_windows, pooled_shape
 
 Shape = tuple[int, ...]
 
@@ -21,74 +24,176 @@ class Plan:
     """How an array of the user's becomes a `Problem`, and what comes back."""
 
     pooling: Pooling
-    shape: Shape
+    layout: str | None  # Of the output, if it is known.
+    fine_shape: Shape  # The side that the windows lie over: the input in RGB, or backward's output.
     output_shape: Shape
     pooled: tuple[int, ...]  # The positions of the pooled axes.
     order: tuple[int, ...] | None  # The transposition that makes them neighbours, if one is needed.
+    channel_axis: int  # For `color`, counted from the end.
     problem: Problem
-    input_bytes: int
+    output_dtypes: tuple[DType, ...]  # Of the output, then of the indices if they are saved.
     output_bytes: int
+
+
+def plan_for(pooling: Pooling, x: Any, mask: Any = None, indices: Any = None) -> Plan:
+    """Plans for anything with a `shape` and a `dtype`, or raises the reason why it cannot run."""
+    resolved = plan(pooling, x.shape, x.dtype)
+    if mask is not None:
+        resolved = _with_mask(resolved, mask)
+    if indices is not None or resolved.problem.backward:
+        resolved = _with_indices(resolved, x.shape, indices)
+    return resolved
 
 
 @lru_cache(maxsize=4096)
 def plan(pooling: Pooling, shape: Shape, dtype: DType) -> Plan:
-    """Resolves `pooling` for an input, or raises the reason why it cannot run."""
+    """The part of `plan_for` that does not depend on a mask or on indices."""
     dtype = native(dtype)
-    if len(shape) > MAX_RANK:
-        raise OutOfBounds(f"an input may have {MAX_RANK} axes at most, not {len(shape)}")
-    count = len(pooling.kernel) if isinstance(pooling.kernel, tuple) else None
-    pooled = pooled_axes(pooling.layout, shape, count)
-    axes = _axes(pooling, [shape[position] for position in pooled])
-    outs = {position: axis.out for position, axis in zip(pooled, axes, strict=True)}
-    output_shape = tuple(outs.get(position, size) for position, size in enumerate(shape))
+    backward = pooling.input_shape is not None
+    fine, layout, channel_axis = to_rgb(
+        pooling.color, pooling.layout, tuple(pooling.input_shape or shape), dtype
+    )
+    if len(fine) > MAX_RANK:
+        raise OutOfBounds(f"an input may have {MAX_RANK} axes at most, not {len(fine)}")
+    axes = lay_windows(pooling, layout, fine)
+    coarse = pooled_shape(fine, axes)
+    if backward:
+        _check_gradient(shape, dtype, coarse)
 
-    trailing = range(pooled[-1] + 1, len(shape))
-    leading = [position for position in range(pooled[-1]) if position not in pooled]
+    pooled = tuple(axes)
+    trailing = range(pooled[-1] + 1, len(fine))
+    leading = [position for position in range(pooled[-1]) if position not in axes]
     order = (*leading, *pooled, *trailing)
-    d, h, w = [Axis()] * (3 - len(axes)) + axes
+    d, h, w = *[Axis()] * (3 - len(axes)), *axes.values()
     problem = Problem(
         mode=pooling.mode,
         dtype=dtype,
         out_dtype=output_dtype(pooling.mode, dtype),
-        outer=math.prod(shape[position] for position in leading),
+        outer=math.prod(fine[position] for position in leading),
         axes=(d, h, w),
-        inner=math.prod(shape[position] for position in trailing),
+        inner=math.prod(fine[position] for position in trailing),
+        p=pooling.p or DEFAULT_P.get(pooling.mode, 0.0),
+        backward=backward,
     )
+    problem = _leaving_out(problem, pooling)
+    output_shape, output_dtypes = fine if backward else coarse, [problem.out_dtype]
+    if pooling.save_index and not backward:
+        _check_index_type(pooling, problem, fine)
+        output_dtypes.append(DTYPES[pooling.index_type])
+        problem = _indexed(problem, pooling, output_dtypes[1])
+    _bytes("input", shape, dtype)
     return Plan(
         pooling,
-        shape,
+        layout,
+        fine,
         output_shape,
         pooled,
-        None if order == tuple(range(len(shape))) else order,
+        None if order == tuple(range(len(fine))) else order,
+        channel_axis,
         problem,
-        _bytes("input", shape, dtype),
-        _bytes("output", output_shape, problem.out_dtype),
+        tuple(output_dtypes),
+        sum(_bytes("output", output_shape, each) for each in output_dtypes),
     )
 
 
-def _axes(pooling: Pooling, sizes: list[int]) -> list[Axis]:
-    count = len(sizes)
-    kernels = _spread("kernel", pooling.kernel, count)
-    strides = kernels if pooling.stride is None else _spread("stride", pooling.stride, count)
-    dilations = _spread("dilation", pooling.dilation, count)
-    pads = [(p, p) if isinstance(p, int) else p for p in _spread("pad", pooling.pad, count)]
-    return [
-        sliding_axis(size, kernel, stride, dilation, pad, pooling.ceil_mode)
-        for size, kernel, stride, dilation, pad in zip(
-            sizes, kernels, strides, dilations, pads, strict=True
-        )
-    ]
+def can_stack(single: Plan) -> bool:
+    """Whether like inputs may be pooled in one call. `tensor` indices would count across them."""
+    return single.problem.index_mode is None or single.pooling.index_mode != "tensor"
 
 
-def _spread(field: str, value: Any, count: int) -> tuple[Any, ...]:
-    if not isinstance(value, tuple):
-        return (value,) * count
-    if len(value) != count:
+def stacked(single: Plan, count: int) -> Plan:
+    """The plan for `count` like inputs along a new first axis."""
+    return replace(
+        single,
+        layout=None,
+        fine_shape=(count, *single.fine_shape),
+        output_shape=(count, *single.output_shape),
+        pooled=tuple(position + 1 for position in single.pooled),
+        order=single.order and (0, *(position + 1 for position in single.order)),
+        problem=replace(single.problem, outer=count * single.problem.outer),
+        output_bytes=count * single.output_bytes,
+    )
+
+
+def _check_gradient(shape: Shape, dtype: DType, expected: Shape) -> None:
+    if shape != expected:
         raise ParameterMismatch(
-            f"{field} has {len(value)} entries, but {count} axes are pooled; "
-            "give one number, or one entry for each pooled axis"
+            f"backward takes the gradient of the output, of shape {expected}, not {shape}"
         )
-    return value
+    if not is_float(dtype):
+        raise Unsupported(f"a gradient must be of a floating type, not {dtype}")
+
+
+def _leaving_out(problem: Problem, pooling: Pooling) -> Problem:
+    nodata, dtype = pooling.nodata, problem.dtype
+    if is_float(dtype) and (nodata is None or math.isnan(nodata)):
+        return replace(problem, skip_nan=pooling.skip_nan or nodata is not None)
+    if nodata is None:
+        return problem
+    if is_float(dtype):
+        with np.errstate(over="ignore"):
+            stored = float(np.array(nodata, np.float64).astype(dtype))
+        if math.isinf(stored) == math.isinf(nodata):
+            return replace(problem, skip_nan=pooling.skip_nan, nodata=stored)
+    else:
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if low <= nodata <= high and nodata == int(nodata):
+            return replace(problem, nodata=int(nodata))
+    raise invalid("nodata", nodata, f"a value that {dtype} holds")
+
+
+def _check_index_type(pooling: Pooling, problem: Problem, fine: Shape) -> None:
+    positions = math.prod(
+        {
+            "image": [axis.size for axis in problem.axes],
+            "mask": [axis.kernel for axis in problem.axes],
+            "tensor": list(fine),
+        }[pooling.index_mode]
+    )
+    if positions > np.iinfo(pooling.index_type).max:
+        raise OutOfBounds(
+            f"index_mode {pooling.index_mode} has {positions:,} positions here, more than "
+            f"{pooling.index_type} holds; choose a wider index_type"
+        )
+
+
+def _indexed(problem: Problem, pooling: Pooling, dtype: DType) -> Problem:
+    """Back ends know no `tensor` indices: those are translated from and to `image` ones."""
+    if pooling.index_mode == "tensor":
+        return replace(problem, index_mode="image", index_dtype=DTYPES["int64"])
+    return replace(problem, index_mode=pooling.index_mode, index_dtype=dtype)
+
+
+def _with_mask(resolved: Plan, mask: Any) -> Plan:
+    fine, problem = resolved.fine_shape, resolved.problem
+    if problem.backward or resolved.pooling.save_index:
+        raise Unsupported("a mask does not combine with save_index or backward")
+    if mask.dtype.kind not in "biu":
+        raise ParameterMismatch(f"mask must be of bool or integers, not {mask.dtype}")
+    sizes = (1,) * (len(fine) - len(mask.shape)) + mask.shape
+    if len(sizes) > len(fine) or any(m not in (1, n) for m, n in zip(sizes, fine, strict=True)):
+        raise ParameterMismatch(f"a mask of shape {mask.shape} does not broadcast to {fine}")
+    shared = all(size == 1 for size in sizes[resolved.pooled[-1] + 1 :])
+    return replace(resolved, problem=replace(problem, mask_inner=1 if shared else problem.inner))
+
+
+def _with_indices(resolved: Plan, shape: Shape, indices: Any) -> Plan:
+    pooling, problem = resolved.pooling, resolved.problem
+    needed = problem.backward and pooling.mode in SELECTIONS
+    if needed != (indices is not None):
+        raise ParameterMismatch(
+            "indices go with the backward of max and min, which needs those of save_index=True"
+        )
+    if not needed:
+        return resolved
+    if indices.shape != shape or indices.dtype.kind not in "iu":
+        raise ParameterMismatch(
+            f"indices must be integers of shape {shape}, not {indices.dtype} of {indices.shape}"
+        )
+    if pooling.index_mode == "mask":
+        _check_index_type(replace(pooling, index_type="int64"), problem, resolved.fine_shape)
+    name = indices.dtype.name if indices.dtype.name in INDEX_TYPES else "int64"
+    return replace(resolved, problem=_indexed(problem, pooling, DTYPES[name]))
 
 
 def _bytes(what: str, shape: Shape, dtype: DType) -> int:
@@ -98,17 +203,3 @@ def _bytes(what: str, shape: Shape, dtype: DType) -> int:
             f"an {what} of shape {shape} takes {size:,} bytes; the limit is {MAX_TENSOR_BYTES:,}"
         )
     return size
-
-
-def stacked(single: Plan, count: int) -> Plan:
-    """The plan for `count` like inputs along a new first axis."""
-    return replace(
-        single,
-        shape=(count, *single.shape),
-        output_shape=(count, *single.output_shape),
-        pooled=tuple(position + 1 for position in single.pooled),
-        order=single.order and (0, *(position + 1 for position in single.order)),
-        problem=replace(single.problem, outer=count * single.problem.outer),
-        input_bytes=count * single.input_bytes,
-        output_bytes=count * single.output_bytes,
-    )

@@ -1,8 +1,9 @@
 """`Problem`: a pooling in the one five-axis form that back ends compute."""
 
+import math
 from dataclasses import dataclass
 
-from poolq_shared.dtypes import DType
+from poolq_shared.dtypes import DType, is_float
 from poolq_shared.geometry import Axis
 
 Shape5 = tuple[int, int, int, int, int]
@@ -22,6 +23,28 @@ class Problem:
     outer: int
     axes: tuple[Axis, Axis, Axis]
     inner: int
+    p: float = 0.0  # The exponent of lp and gem.
+
+    # Elements to leave out. A window that is left empty gives `fill`.
+    skip_nan: bool = False  # Only ever set for floats.
+    nodata: int | float | None = None  # Exactly representable in `dtype`, and never NaN.
+    mask_inner: int = 0  # The length of the mask's last axis, 1 or `inner`; 0 with no mask.
+
+    # Forward, these ask for indices; backward, they describe the ones given.
+    index_mode: str | None = None  # "image" or "mask".
+    index_dtype: DType | None = None
+    # Backward reads a gradient of `out_shape`, and writes one of `in_shape`.
+    backward: bool = False
+
+    @property
+    def leaves_out(self) -> bool:
+        return self.skip_nan or self.nodata is not None or self.mask_inner > 0
+
+    @property
+    def fill(self) -> int | float:
+        if self.nodata is not None:
+            return self.nodata
+        return math.nan if is_float(self.out_dtype) else 0
 
     @property
     def in_shape(self) -> Shape5:

@@ -1,12 +1,28 @@
 """Turns what users pass as a tensor into a NumPy array."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from poolq_shared.dtypes import BFLOAT16, Array
 from poolq_shared.errors import ParameterMismatch, Unsupported
+
+
+class Inputs(NamedTuple):
+    """The arrays of one job."""
+
+    x: Any
+    mask: Any = None
+    indices: Any = None
+
+
+def host_inputs(x: Any, mask: Any = None, indices: Any = None) -> Inputs:
+    return Inputs(
+        as_host_array(x),
+        None if mask is None else as_host_array(mask, "mask"),
+        None if indices is None else as_host_array(indices, "indices"),
+    )
 
 
 def as_host_array(x: Any, name: str = "the input") -> Array:

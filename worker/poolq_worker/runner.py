@@ -8,23 +8,23 @@ from typing import NamedTuple
 import numpy as np
 
 from poolq_shared.devices import parse_device
-from poolq_shared.dtypes import Array
 from poolq_shared.errors import NetworkNotRead, NotAllocated, PoolqError, Unexpected
 from poolq_shared.launch import WorkerSettings
 from poolq_shared.ledger.attempts import Attempt, Finished
 from poolq_shared.ledger.server import Server
 from poolq_shared.ledger.stores import read_jobs
-from poolq_shared.messages import JobSpec, Result, Tensor, decode_request, describe, failure
-from poolq_shared.plan import plan, stacked
+from poolq_shared.messages import JobSpec, Result, decode_request, describe, failure
+from poolq_shared.plan import can_stack, plan_for, stacked
 from poolq_shared.pooling import Pooling
 from poolq_shared.status import StatusCode
+from poolq_shared.tensors import Inputs
 from poolq_worker.engine import engine_for
 from poolq_worker.logs import log
 
 
 class Loaded(NamedTuple):
     spec: JobSpec
-    arrays: list[Array]
+    inputs: Inputs
 
 
 class Runner:
@@ -41,7 +41,7 @@ class Runner:
             return [Finished(failure(job, error)) for job in attempt.jobs]
 
         finished = []
-        alike: dict[Tensor | None, list[Loaded]] = defaultdict(list)
+        alike: dict[object, list[Loaded]] = defaultdict(list)
         wanted = [(spec.index, spec.tensors()) for spec in specs]
         for spec, arrays in zip(
             specs, read_jobs(self._server, attempt.inputs, wanted), strict=True
@@ -49,7 +49,7 @@ class Runner:
             if isinstance(arrays, PoolqError):
                 finished.append(_failed(spec, arrays))
             else:
-                alike[spec.x].append(Loaded(spec, arrays))
+                alike[spec.x, spec.mask, spec.indices].append(Loaded(spec, spec.inputs(arrays)))
         for jobs in alike.values():
             finished += self._run_alike(pooling, jobs)
         return finished
@@ -70,14 +70,19 @@ class Runner:
         return [finished for job in jobs for finished in self._run_alike(pooling, [job])]
 
     def _pool(self, pooling: Pooling, jobs: Sequence[Loaded]) -> list[Finished]:
-        first = jobs[0].arrays[0]
-        resolved = stacked(plan(pooling, first.shape, first.dtype), len(jobs))
-        x = first[None] if len(jobs) == 1 else np.array([job.arrays[0] for job in jobs])
-        pooled = engine_for(self._device).pool(resolved, x, None, self.settings.nthreads)
-        tensors = (describe(pooled.output[0]),)
+        resolved, inputs = plan_for(pooling, *jobs[0].inputs), jobs[0].inputs
+        if len(jobs) > 1:
+            if not can_stack(resolved):
+                return [finished for job in jobs for finished in self._run_alike(pooling, [job])]
+            resolved = stacked(resolved, len(jobs))
+            columns = zip(*(job.inputs for job in jobs), strict=True)
+            inputs = Inputs._make(None if c[0] is None else np.array(c) for c in columns)
+        pooled = engine_for(self._device).pool(resolved, inputs, None, self.settings.nthreads)
+        outputs = list(zip(*pooled.arrays, strict=True)) if len(jobs) > 1 else [pooled.arrays]
+        tensors = tuple(map(describe, outputs[0]))
         return [
-            Finished(Result(spec.index, StatusCode.OK, "", tensors, spec.target), (output,))
-            for (spec, _), output in zip(jobs, pooled.output, strict=True)
+            Finished(Result(spec.index, StatusCode.OK, "", tensors, spec.target), arrays)
+            for (spec, _), arrays in zip(jobs, outputs, strict=True)
         ]
 
 

@@ -57,7 +57,8 @@ def run_direct(orders: Sequence[Order], config: ModelConfig) -> list[Outcome]:
 
 def _run_here(order: Order, config: ModelConfig) -> Path:
     assert order.out is not None
-    job = check(order)
-    output = pool(job.x, job.plan.pooling, device=config.device)
-    formats.write(order.out, [output], overwrite=order.overwrite)
+    _, resolved, (x, mask, indices) = check(order)
+    result = pool(x, resolved.pooling, device=config.device, mask=mask, indices=indices)
+    arrays = result if isinstance(result, tuple) else [result]
+    formats.write(order.out, arrays, overwrite=order.overwrite)
     return order.out

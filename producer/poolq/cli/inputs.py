@@ -9,7 +9,6 @@ from poolq.intake import Order
 from poolq.naming import orders_into, without_clashes
 from poolq_shared import formats
 from poolq_shared.errors import NotFound, ParameterMismatch
-from poolq_shared.pooling import Pooling
 
 
 def expand(arguments: Iterable[str]) -> list[Path]:
@@ -29,15 +28,15 @@ def expand(arguments: Iterable[str]) -> list[Path]:
     return paths
 
 
-def make_orders(paths: list[Path], out: str, pooling: Pooling, *, overwrite: bool) -> list[Order]:
-    """`out` is a file if it ends like one, and otherwise a folder."""
+def make_orders(paths: list[Path], out: str, like: Order) -> list[Order]:
+    """An order for each path. `out` is a file if it ends like one, and otherwise a folder."""
     target = Path(out).absolute()
-    orders: Iterable[Order]
+    orders: Iterable[Order] = (like._replace(x=path) for path in paths)
     if out.endswith(os.sep) or target.is_dir() or not target.suffix:
-        orders = orders_into(target, paths, pooling, overwrite=overwrite)
+        orders = orders_into(target, orders)
     elif len(paths) == 1:
         formats.format_for(target)
-        orders = [Order(paths[0], pooling, target, overwrite)]
+        orders = [like._replace(x=paths[0], out=target)]
     else:
         raise ParameterMismatch(f"there are {len(paths)} inputs, so -o must be a folder: {out}/")
     return list(without_clashes(orders))

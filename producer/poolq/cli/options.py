@@ -11,7 +11,7 @@ from poolq.cli.terminal import printable
 from poolq_shared.config import ModelConfig
 from poolq_shared.errors import PoolqError
 from poolq_shared.ledger.address import DEFAULT_URL, URL_VARIABLE
-from poolq_shared.pooling import MODES, Pooling
+from poolq_shared.pooling import COLORS, INDEX_TYPES, MODES, Pooling
 
 F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
@@ -24,6 +24,11 @@ def numbers(text: str) -> int | tuple[int, ...]:
     except ValueError:
         raise ValueError(f"{text!r} is not whole numbers with commas, such as 3 or 1,2,2") from None
     return parts if "," in text else parts[0]
+
+
+def _number(text: str) -> float:
+    """An int if it is written as one: a float would round the largest 64-bit labels."""
+    return int(text) if text.lstrip("+-").isdecimal() else float(text)
 
 
 def _pad(text: str) -> object:
@@ -55,7 +60,23 @@ pooling_options = together(
     ),
     click.option("--dilation", type=numbers, metavar="N[,N...]", help="The step between taps."),
     click.option("--ceil-mode", is_flag=True, help="Keep the partial windows at the far edges."),
+    click.option(
+        "--output-size", type=numbers, metavar="N[,N...]", help="Adaptive windows; 1 is global."
+    ),
     click.option("--layout", help="A letter for each axis; D, H, W or Z, Y, X are pooled."),
+    click.option("--p", type=float, help="The exponent of lp (default 2) and gem (3)."),
+    click.option("--skip-nan", is_flag=True, help="Leave NaN out."),
+    click.option("--nodata", type=_number, metavar="NUMBER", help="Leave this value out."),
+    click.option("--save-index", is_flag=True, help="Write where each max or min lay, to .npz."),
+    click.option("--index-type", help=f"{', '.join(INDEX_TYPES)} (default)."),
+    click.option("--index-mode", help="image (default), mask or tensor."),
+    click.option("--color", help=f"Convert to RGB first from {', '.join(COLORS[1:])}."),
+    click.option(
+        "--input-shape",
+        type=lambda text: numbers(f"{text.removesuffix(',')},"),
+        metavar="N[,N...]",
+        help="Run backward: the inputs are gradients, and the outputs have this shape.",
+    ),
 )
 
 config_options = together(

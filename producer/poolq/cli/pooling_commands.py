@@ -1,5 +1,6 @@
 """`poolq run` and `poolq submit`."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ from poolq.cli.summary import summarize
 from poolq.cli.terminal import say
 from poolq.intake import Order
 from poolq.local_fleet import find_redis_server, local
+from poolq_shared import formats
 from poolq_shared.config import ModelConfig
 from poolq_shared.ledger.address import resolve_url
 
@@ -18,6 +20,13 @@ _job_options = options.together(
     click.argument("inputs", nargs=-1, required=True),
     click.option("-o", "--out", required=True, help="A file for one input, or a folder."),
     click.option("--overwrite", is_flag=True, help="Replace outputs that exist."),
+    click.option("--key", help="The array to read, in a file that holds several."),
+    click.option(
+        "--mask", type=Path, metavar="FILE", help="An array that is 0 where to leave out."
+    ),
+    click.option(
+        "--indices", type=Path, metavar="FILE", help="For backward: a .npy, or --save-index's .npz."
+    ),
     options.pooling_options,
     options.config_options,
     options.json_option,
@@ -58,5 +67,7 @@ def submit(redis: str | None, as_json: bool, **flags: Any) -> int:
 def _read_flags(flags: dict[str, Any]) -> tuple[list[Order], ModelConfig]:
     pooling, config = options.settings_from(flags)
     with options.as_usage_error():
-        paths = expand(flags["inputs"])
-        return make_orders(paths, flags["out"], pooling, overwrite=flags["overwrite"]), config
+        mask = flags["mask"] and formats.load(flags["mask"])
+        indices = flags["indices"] and formats.load(flags["indices"], "indices")
+        like = Order(None, pooling, None, flags["overwrite"], mask, indices, flags["key"])
+        return make_orders(expand(flags["inputs"]), flags["out"], like), config

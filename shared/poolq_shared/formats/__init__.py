@@ -21,12 +21,16 @@ from poolq_shared.errors import (
 )
 from poolq_shared.formats.interface import Format, Source
 
-_BY_SUFFIX = {".npy": "npy", ".png": "image", ".jpg": "image", ".jpeg": "image"}
-_BY_SIGNATURE = {b"\x93NUMPY": "npy", b"\x89PNG": "image", b"\xff\xd8\xff": "image"}
+_BY_SUFFIX = {".npy": "npy", ".npz": "npz", ".png": "image", ".jpg": "image", ".jpeg": "image"}
+_BY_SIGNATURE = {b"\x93NUMPY": "npy", b"PK": "npz", b"\x89PNG": "image", b"\xff\xd8\xff": "image"}
 
 
 def is_known(path: Path) -> bool:
     return path.suffix.lower() in _BY_SUFFIX
+
+
+def is_picture(path: Path) -> bool:
+    return _BY_SUFFIX.get(path.suffix.lower()) == "image"
 
 
 def format_for(path: Path) -> Format:
@@ -52,6 +56,11 @@ def reading(name: object) -> Iterator[None]:
         raise NetworkNotRead(f"{name} cannot be read: {reason}") from error
 
 
+def load(path: Path, key: str | None = None) -> Array:
+    with reading(path), path.open("rb") as file:
+        return open_source(file, key).read()
+
+
 def seekable(file: Any) -> BinaryIO:
     """An open file that can seek. A pipe is read into memory."""
     if not isinstance(file.read(0), bytes):
@@ -59,15 +68,15 @@ def seekable(file: Any) -> BinaryIO:
     return cast(BinaryIO, file) if file.seekable() else io.BytesIO(file.read())
 
 
-def open_source(file: BinaryIO) -> Source:
+def open_source(file: BinaryIO, key: str | None) -> Source:
     """Reads the header of a seekable file. Its first bytes tell its format, whatever its name."""
     start = file.tell()
     head = file.read(8)
     file.seek(start)
     for signature, name in _BY_SIGNATURE.items():
         if head.startswith(signature):
-            return _load(name).open_source(file)
-    raise NetworkNotRead(f"the file is {'not' if head else 'empty, not'} .npy, PNG or JPEG")
+            return _load(name).open_source(file, key)
+    raise NetworkNotRead(f"the file is {'not' if head else 'empty, not'} .npy, .npz, PNG or JPEG")
 
 
 def write(path: Path, arrays: Sequence[Array], *, overwrite: bool) -> None:

@@ -25,7 +25,7 @@ _JPEG_QUALITY = 95
 _SIDEWAYS = (5, 6, 7, 8)
 
 
-def open_source(file: BinaryIO) -> Source:
+def open_source(file: BinaryIO, key: str | None) -> Source:
     image = Image.open(file, formats=["PNG", "JPEG"])
     if image.format == "PNG" and image.mode != "I;16" and ";16" in str(image.tile[0].args):
         raise Unsupported("a 16-bit colour PNG would be narrowed to 8 bits; save it as .npy")

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -13,15 +13,22 @@ from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats.interface import Source
 
 
-def open_source(file: BinaryIO) -> Source:
+def open_source(file: BinaryIO, key: str | None) -> Source:
+    start = file.tell()
+    end = file.seek(0, os.SEEK_END)
+    file.seek(start)
+    return open_member(file, end)
+
+
+def open_member(file: IO[bytes], end: int) -> Source:
+    """Opens an array that starts at the file's position, and must stop by `end`."""
     start = file.tell()
     major, _ = npy.read_magic(file)
     read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
     shape, _, dtype = read_header(file)
     if dtype.hasobject:
         raise Unsupported("it holds pickled objects, which poolq never loads; save plain numbers")
-    data = file.tell()
-    stated, present = math.prod(shape) * dtype.itemsize, file.seek(0, os.SEEK_END) - data
+    stated, present = math.prod(shape) * dtype.itemsize, end - file.tell()
     if stated > present or min(shape, default=0) < 0:
         raise NetworkNotRead(
             f"the file is truncated: its header states {stated:,} bytes, and it has {present:,}"
@@ -38,7 +45,9 @@ def check(suffix: str, shape: tuple[int, ...], dtypes: Sequence[DType], layout: 
     if len(dtypes) > 1:
         raise Unsupported("a .npy file holds one array; write the output and its indices to .npz")
     if dtypes[0] == BFLOAT16:
-        raise Unsupported("a .npy file cannot name the type bfloat16; convert the input to float32")
+        raise Unsupported(
+            f"a {suffix} file cannot name the type bfloat16; convert the input to float32"
+        )
 
 
 def write(file: BinaryIO, suffix: str, arrays: Sequence[Array]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from poolq_shared.devices import CUPY_FIX, Device
 from poolq_shared.errors import NetworkNotLoaded
 from poolq_shared.plan import Plan
+from poolq_shared.tensors import Inputs
 from poolq_worker.engine.arrays import Pooled
 from poolq_worker.engine.host import HostEngine
 
@@ -13,8 +14,8 @@ __all__ = ["Engine", "Pooled", "engine_for"]
 
 
 class Engine(Protocol):
-    def pool(self, plan: Plan, x: Any, out: Any = None, threads: int = 1) -> Pooled:
-        """Pools `x`. The output lies where `x` does: on the host, or on this engine's GPU."""
+    def pool(self, plan: Plan, inputs: Inputs, out: Any = None, threads: int = 1) -> Pooled:
+        """The outputs lie where the inputs do: on the host, or on this engine's GPU."""
 
 
 @cache

@@ -1,42 +1,86 @@
-"""Carries a user's array into a problem's five axes and back, in NumPy or CuPy alike."""
+"""Carries a user's arrays into a problem's five axes and back, in NumPy or CuPy alike."""
 
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from poolq_shared.dtypes import DTYPES, DType
 from poolq_shared.plan import Plan
+from poolq_shared.tensors import Inputs
 from poolq_worker.engine.backend import Backend, Operands
+from poolq_worker.engine.color import as_rgb
+from poolq_worker.engine.indices import to_image, to_tensor
 
 
 class Pooled(NamedTuple):
-    output: Any
+    arrays: tuple[Any, ...]  # The output, then the indices if they are saved.
     kernel: str
 
 
-def pool_array(
-    xp: ModuleType, backend: Backend, plan: Plan, x: Any, out: Any = None, threads: int = 1
+def pool_arrays(
+    xp: ModuleType, backend: Backend, plan: Plan, inputs: Inputs, out: Any = None, threads: int = 1
 ) -> Pooled:
-    """Pools `x`, an array of the module `xp`, into `out` or a new array."""
-    problem = plan.problem
+    """Pools arrays of the module `xp`, into `out` or a new array."""
+    problem, pooling = plan.problem, plan.pooling
+    x, mask, indices = inputs
+    in_place = plan.order is None and (out is None or _can_fill(xp, out, inputs))
     if out is None:
         out = xp.empty(plan.output_shape, problem.out_dtype)
-        in_place = plan.order is None
-    else:
-        in_place = plan.order is None and _is_plain(out) and not xp.may_share_memory(x, out)
     if out.size == 0:
-        return Pooled(out, "")
-    if plan.order is not None:
-        x = x.transpose(plan.order)
-    if not _is_plain(x):
-        x = x.astype(problem.dtype, order="C")
-    y = out if in_place else xp.empty(problem.out_shape, problem.out_dtype)
-    operands = Operands(x.reshape(problem.in_shape), y.reshape(problem.out_shape))
+        return Pooled((out, *(xp.empty(out.shape, t) for t in plan.output_dtypes[1:])), "")
+
+    shapes = problem.in_shape, problem.out_shape
+    x_shape, y_shape = reversed(shapes) if problem.backward else shapes
+    if pooling.color != "RAW":
+        x = as_rgb(xp, x, pooling.color, plan.channel_axis)
+    if mask is not None:
+        mask = _five_axis_mask(xp, plan, mask)
+    if indices is not None:
+        indices = to_image(xp, plan, indices) if pooling.index_mode == "tensor" else indices
+        indices = _to_five_axes(plan, indices, problem.index_dtype, x_shape)
+    elif problem.index_mode:
+        indices = xp.empty(y_shape, problem.index_dtype)
+    y = out.reshape(y_shape) if in_place else xp.empty(y_shape, problem.out_dtype)
+
+    operands = Operands(_to_five_axes(plan, x, problem.dtype, x_shape), y, mask, indices)
     kernel = backend.run(problem, operands, threads)
+
     if not in_place:
-        target = out if plan.order is None else out.transpose(plan.order)
-        target[...] = y.reshape(target.shape)
-    return Pooled(out, kernel)
+        out[...] = _from_five_axes(plan, y)
+    if len(plan.output_dtypes) == 1:
+        return Pooled((out,), kernel)
+    indices = _from_five_axes(plan, indices)
+    if pooling.index_mode == "tensor":
+        indices = to_tensor(xp, plan, indices)
+    return Pooled((out, indices.astype(plan.output_dtypes[1], order="C", copy=False)), kernel)
+
+
+def _can_fill(xp: ModuleType, out: Any, inputs: Inputs) -> bool:
+    return _is_plain(out) and not any(a is not None and xp.may_share_memory(a, out) for a in inputs)
 
 
 def _is_plain(array: Any) -> bool:
     flags = array.flags
-    return bool(flags.c_contiguous and array.dtype.isnative and getattr(flags, "aligned", True))
+    return bool(flags.c_contiguous and getattr(flags, "aligned", True))
+
+
+def _to_five_axes(plan: Plan, array: Any, dtype: DType | None, shape: tuple[int, ...]) -> Any:
+    if plan.order is not None:
+        array = array.transpose(plan.order)
+    if array.dtype != dtype or not _is_plain(array):
+        array = array.astype(dtype, order="C")
+    return array.reshape(shape)
+
+
+def _from_five_axes(plan: Plan, array: Any) -> Any:
+    if plan.order is None:
+        return array.reshape(plan.output_shape)
+    moved = array.reshape([plan.output_shape[at] for at in plan.order])
+    return moved.transpose([plan.order.index(at) for at in range(len(plan.order))])
+
+
+def _five_axis_mask(xp: ModuleType, plan: Plan, mask: Any) -> Any:
+    problem, shape = plan.problem, plan.fine_shape
+    if problem.mask_inner == 1:
+        shape = tuple(1 if at > plan.pooled[-1] else size for at, size in enumerate(shape))
+    five = (*problem.in_shape[:4], problem.mask_inner)
+    return _to_five_axes(plan, xp.broadcast_to(mask, shape), DTYPES["bool"], five)

@@ -4,6 +4,10 @@ from typing import Any, NamedTuple, Protocol
 
 from poolq_shared.problem import Problem
 
+STRAY_INDEX = (
+    "an index lies outside its window; give the indices of the same pooling, in the same index_mode"
+)
+
 
 class Operands(NamedTuple):
     """The arrays of a problem, in the back end's own memory.
@@ -14,8 +18,13 @@ class Operands(NamedTuple):
 
     x: Any
     y: Any
+    mask: Any = None  # Of bool, shaped like `x` but for its last axis. Any byte but 0 keeps.
+    indices: Any = None  # Of `problem.out_shape`. Forward fills them, and backward reads them.
 
 
 class Backend(Protocol):
     def run(self, problem: Problem, operands: Operands, threads: int = 1) -> str:
-        """Fills `operands.y` on at most `threads` CPU threads, and names the kernel that ran."""
+        """Fills `operands.y` on at most `threads` CPU threads, and names the kernel that ran.
+
+        Backward raises OutOfBounds(STRAY_INDEX) for an index outside its window.
+        """

@@ -6,7 +6,8 @@ import numpy as np
 
 from poolq_shared.errors import NotAllocated
 from poolq_shared.plan import Plan
-from poolq_worker.engine.arrays import Pooled, pool_array
+from poolq_shared.tensors import Inputs
+from poolq_worker.engine.arrays import Pooled, pool_arrays
 from poolq_worker.engine.cpu import CpuBackend
 
 
@@ -14,8 +15,8 @@ class HostEngine:
     def __init__(self) -> None:
         self._backend = CpuBackend()
 
-    def pool(self, plan: Plan, x: Any, out: Any = None, threads: int = 1) -> Pooled:
+    def pool(self, plan: Plan, inputs: Inputs, out: Any = None, threads: int = 1) -> Pooled:
         try:
-            return pool_array(np, self._backend, plan, x, out, threads)
+            return pool_arrays(np, self._backend, plan, inputs, out, threads)
         except MemoryError as error:
-            raise NotAllocated(f"out of memory for shape {plan.shape}: {error}") from error
+            raise NotAllocated(f"out of memory for shape {plan.fine_shape}: {error}") from error

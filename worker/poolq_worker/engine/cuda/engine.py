@@ -5,9 +5,11 @@ from typing import Any
 import cupy
 import numpy as np
 
+from poolq_shared.dtypes import native
 from poolq_shared.errors import NetworkNotLoaded, NotAllocated, OutOfBounds
 from poolq_shared.plan import Plan
-from poolq_worker.engine.arrays import Pooled, pool_array
+from poolq_shared.tensors import Inputs
+from poolq_worker.engine.arrays import Pooled, pool_arrays
 from poolq_worker.engine.cuda.backend import CudaBackend
 
 
@@ -22,18 +24,22 @@ class CudaEngine:
         self._number = number
         self._backend = CudaBackend()
 
-    def pool(self, plan: Plan, x: Any, out: Any = None, threads: int = 1) -> Pooled:
+    def pool(self, plan: Plan, inputs: Inputs, out: Any = None, threads: int = 1) -> Pooled:
         try:
             with cupy.cuda.Device(self._number):
-                if not isinstance(x, np.ndarray):
-                    return pool_array(cupy, self._backend, plan, x, out)
-                uploaded = cupy.asarray(np.asarray(x, plan.problem.dtype, order="C"))
-                output, kernel = pool_array(cupy, self._backend, plan, uploaded)
-                if out is None:
-                    return Pooled(output.get(), kernel)
-                out[...] = output.get()
-                return Pooled(out, kernel)
+                if not isinstance(inputs.x, np.ndarray):
+                    return pool_arrays(cupy, self._backend, plan, inputs, out)
+                uploaded = inputs._make(_upload(array) for array in inputs)
+                arrays, kernel = pool_arrays(cupy, self._backend, plan, uploaded)
+                output, *indices = (array.get() for array in arrays)
+                if out is not None:
+                    out[...] = output
+                return Pooled((output if out is None else out, *indices), kernel)
         except MemoryError as error:
             raise NotAllocated(
-                f"GPU.{self._number} is out of memory for shape {plan.shape}: {error}"
+                f"GPU.{self._number} is out of memory for shape {plan.fine_shape}: {error}"
             ) from error
+
+
+def _upload(array: Any) -> Any:
+    return None if array is None else cupy.asarray(np.asarray(array, native(array.dtype), "C"))

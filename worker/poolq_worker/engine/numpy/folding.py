@@ -56,11 +56,32 @@ def fold(x: Array, axes: tuple[Axis, ...], ufunc: np.ufunc, start: Any, dtype: D
     return x.astype(dtype, copy=False)
 
 
+def unfold(y: Array, axes: tuple[Axis, ...]) -> Array:
+    """The transpose of a sum: adds each window's value to all its input elements."""
+    for position, axis in enumerate(axes, 1):
+        x = np.zeros((*y.shape[:position], axis.size, *y.shape[position + 1 :]), y.dtype)
+        if _has_long_windows(axis):
+            for i, span in enumerate(spans(axis)):
+                x[along(position, span)] += y[along(position, slice(i, i + 1))]
+        else:
+            for windows, elements in taps(axis):
+                if axis.adaptive:  # Two of its windows can have the same element at one tap.
+                    np.add.at(x, along(position, elements), y[along(position, windows)])
+                else:
+                    x[along(position, elements)] += y[along(position, windows)]
+        y = x
+    return y
+
+
+def _has_long_windows(axis: Axis) -> bool:
+    return min(axis.kernel, axis.size) > min(_MOST_TAPS, 8 * axis.out)
+
+
 def _fold_axis(
     x: Array, position: int, axis: Axis, ufunc: np.ufunc, start: Any, dtype: DType
 ) -> Array:
     y = np.full((*x.shape[:position], axis.out, *x.shape[position + 1 :]), start, dtype)
-    if min(axis.kernel, axis.size) > min(_MOST_TAPS, 8 * axis.out):
+    if _has_long_windows(axis):
         for i, span in enumerate(spans(axis)):
             y[along(position, i)] = _reduce(x[along(position, span)], position, ufunc, dtype)
         return y
