@@ -123,7 +123,8 @@ def memory_layouts(draw, x):
 def jobs(draw, mode):
     """An input, a pooling and a mask or None."""
     pooling, shape = draw(valid_geometries(mode))
-    dtypes = {"mode": [*INTEGERS, BOOL]} | dict.fromkeys(("max", "min"), [*FLOATS, *INTEGERS, BOOL])
+    labels = [*INTEGERS, BOOL]
+    dtypes = {"mode": labels, "max": FLOATS + labels, "min": FLOATS + labels}
     dtype = draw(st.sampled_from(dtypes.get(mode, FLOATS * 2 + INTEGERS)))
     x, changes, mask = draw(arrays(shape, dtype)), {}, None
     if mode in ("lp", "gem"):

@@ -10,6 +10,7 @@ from poolq import OutOfBounds, ParameterMismatch, Pooling, Unsupported, pool
 from tests.processes import ROOT
 
 KEYS = json.loads((ROOT / "tests" / "data" / "network_config.json").read_text())
+LAYOUTS = "NCHW NHWC NHWC4 NCDHW NDHWC CHW HWC HW OIHW GOIHW OIDHW GOIDHW KCHW HWKC HWCK TCZYX WC"
 IMAGE = np.zeros((8, 8), np.float32)
 
 

@@ -1,4 +1,4 @@
-"""NumPy's `.npz` archives. One that poolq writes holds `output`, and `indices` if they are saved."""
+"""NumPy's `.npz` archives. poolq writes `output`, and `indices` if they are saved."""
 
 from collections.abc import Sequence
 from typing import Any, BinaryIO

@@ -29,7 +29,7 @@ class CudaEngine:
             with cupy.cuda.Device(self._number):
                 if not isinstance(inputs.x, np.ndarray):
                     return pool_arrays(cupy, self._backend, plan, inputs, out)
-                uploaded = inputs._make(_upload(array) for array in inputs)
+                uploaded = Inputs._make(_upload(array) for array in inputs)
                 arrays, kernel = pool_arrays(cupy, self._backend, plan, uploaded)
                 output, *indices = (array.get() for array in arrays)
                 if out is not None:

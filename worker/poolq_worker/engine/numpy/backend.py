@@ -34,7 +34,7 @@ class NumpyBackend:
                 _run_slab(problem, operands)
                 return "numpy"
             for at in range(0, problem.outer, step):
-                slab = operands._make(a if a is None else a[at : at + step] for a in operands)
+                slab = Operands._make(a if a is None else a[at : at + step] for a in operands)
                 _run_slab(replace(problem, outer=len(slab.x)), slab)
         return "numpy"
 

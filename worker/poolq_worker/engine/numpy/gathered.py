@@ -36,7 +36,7 @@ def most_frequent(problem: Problem, values: Array, kept: Array) -> Array:
 
 
 def first_extreme(problem: Problem, values: Array) -> Array:
-    """The tap of the first extreme or first NaN. A repeat never wins, as its original is earlier."""
+    """The tap of the first extreme or first NaN. A repeat never wins: its original is earlier."""
     if is_float(values.dtype) and values.itemsize == 2:
         values = values.astype(np.float32)
     return np.asarray(values.argmax(axis=-1) if problem.mode == "max" else values.argmin(axis=-1))
