@@ -14,8 +14,9 @@ from poolq_shared.plan import plan
 from poolq_shared.pooling import Pooling
 from poolq_worker.engine.arrays import pool_array
 from poolq_worker.engine.cpu import CpuBackend, compiler, disk
-from poolq_worker.engine.cpu.choose import choose, simplify
+from poolq_worker.engine.cpu.choose import choose
 from poolq_worker.engine.cpu.kernels import LazyKernel
+from poolq_worker.engine.cpu.simplify import simplify
 
 HALVE = Pooling("max", 2)
 

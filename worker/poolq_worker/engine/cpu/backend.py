@@ -8,20 +8,19 @@ from functools import lru_cache
 import numpy as np
 
 from poolq_shared.dtypes import Array
-from poolq_shared.errors import not_one_of
+from poolq_shared.errors import OutOfBounds, not_one_of
 from poolq_shared.problem import Problem
-from poolq_worker.engine.backend import Operands
-from poolq_worker.engine.cpu.choose import choose, simplify
+from poolq_worker.engine.backend import STRAY_INDEX, Operands
+from poolq_worker.engine.cpu.choose import choose
 from poolq_worker.engine.cpu.kernels import LazyKernel, kernel_for
-from poolq_worker.engine.cpu.spec import size_table
+from poolq_worker.engine.cpu.needs import numpy_seconds, scratch_size, units_of_work
+from poolq_worker.engine.cpu.reducers.base import Reducer
+from poolq_worker.engine.cpu.simplify import simplify
+from poolq_worker.engine.cpu.spec import OVERFLOWED, STRAYED, Spec, size_table
 from poolq_worker.engine.cpu.threads import split
 from poolq_worker.engine.numpy import NumpyBackend
 
 _POLICIES = ("auto", "always", "never")
-
-# Roughly what NumPy takes: for any call, and for each tap along each axis.
-_NUMPY_CALL_SECONDS = 5e-5
-_NUMPY_TAP_SECONDS = 1e-9
 
 # Waking a thread takes about as long as pooling this much input.
 _BYTES_PER_THREAD = 2**20
@@ -31,10 +30,11 @@ _BYTES_PER_THREAD = 2**20
 class _Launch:
     """All that a call needs and that follows from its problem."""
 
+    problem: Problem  # Simplified.
     kernel: LazyKernel
     name: str
     sizes: Array
-    pixels: int
+    units: int
     scratch: int  # Accumulators, for each thread.
     most_threads: int
     numpy_seconds: float
@@ -58,10 +58,13 @@ class CpuBackend:
         launch = None if self._policy == "never" else _launch_for(problem)
         if launch is None or not self._is_due(launch):
             return self._numpy.run(problem, operands, threads)
-        if _execute(launch.kernel, launch, operands, threads):
-            spec = launch.kernel.spec
-            wider = kernel_for(replace(spec, reducer=spec.reducer.widened()))
-            _execute(wider, launch, operands, threads)
+        status, spec = _execute(launch, operands, threads), launch.kernel.spec
+        if status & STRAYED:
+            raise OutOfBounds(STRAY_INDEX)
+        if status & OVERFLOWED:
+            assert isinstance(spec.mode, Reducer)
+            wider = replace(spec, mode=spec.mode.widened())
+            _execute(_launch(wider, launch.problem), operands, threads)
         return launch.name
 
     def _is_due(self, launch: _Launch) -> bool:
@@ -71,36 +74,35 @@ class CpuBackend:
         )
 
 
-def _execute(kernel: LazyKernel, launch: _Launch, operands: Operands, threads: int) -> bool:
-    """Fills the output, and says whether it has to be done again with a wider accumulator."""
-    function = kernel.require()
+def _execute(launch: _Launch, operands: Operands, threads: int) -> int:
+    """Fills the output, and gives the kernel's status."""
+    function = launch.kernel.require()
 
-    def work(begin: int, end: int) -> bool:
-        scratch = np.empty(launch.scratch, kernel.spec.reducer.accumulator)
-        return function(operands.x, operands.y, launch.sizes, scratch, begin, end)
+    def work(begin: int, end: int) -> int:
+        scratch = np.empty(launch.scratch, launch.kernel.spec.mode.accumulator)
+        return function(*operands, launch.sizes, scratch, begin, end)
 
     parts = min(threads, launch.most_threads)
-    return split(work, launch.pixels, parts) if parts > 1 else work(0, launch.pixels)
+    return split(work, launch.units, parts) if parts > 1 else work(0, launch.units)
 
 
 @lru_cache(maxsize=1024)
 def _launch_for(problem: Problem) -> _Launch | None:
     problem = simplify(problem)
     spec = choose(problem)
-    if spec is None:
-        return None
-    elements, pixels = math.prod(problem.in_shape), math.prod(problem.out_shape[:4])
-    row = problem.axes[2].size * problem.inner
-    taps, left = 0, elements
-    for axis in problem.axes:
-        left = left // axis.size * axis.out
-        taps += left * min(axis.kernel, axis.size)
+    return None if spec is None else _launch(spec, problem)
+
+
+def _launch(spec: Spec, problem: Problem) -> _Launch:
+    units = units_of_work(spec, problem)
+    input_bytes = math.prod(problem.in_shape) * problem.dtype.itemsize
     return _Launch(
+        problem=problem,
         kernel=kernel_for(spec),
         name=spec.name,
         sizes=size_table(problem),
-        pixels=pixels,
-        scratch=row * len(spec.reducer.start()) if spec.staged else 0,
-        most_threads=min(pixels, elements * problem.dtype.itemsize // _BYTES_PER_THREAD),
-        numpy_seconds=_NUMPY_CALL_SECONDS + taps * _NUMPY_TAP_SECONDS,
+        units=units,
+        scratch=scratch_size(spec, problem),
+        most_threads=min(units, input_bytes // _BYTES_PER_THREAD),
+        numpy_seconds=numpy_seconds(problem),
     )

@@ -3,10 +3,14 @@
 import math
 from dataclasses import replace
 
+from poolq_shared.dtypes import NAMES, is_float
 from poolq_shared.geometry import Axis
 from poolq_shared.problem import Problem
-from poolq_worker.engine.cpu.reducers import REDUCERS
-from poolq_worker.engine.cpu.spec import AxisSpec, Spec
+from poolq_worker.engine.cpu.reducers import reducer_for
+from poolq_worker.engine.cpu.reducers.base import FLOAT64_CHAIN, Mode, stored_as
+from poolq_worker.engine.cpu.reducers.extremes import extreme_for
+from poolq_worker.engine.cpu.reducers.sums import float_mean
+from poolq_worker.engine.cpu.spec import AxisSpec, Omit, Spec
 
 _UNIT = Axis()
 
@@ -24,38 +28,28 @@ _UNROLLED_TAPS = 27
 _SPAN_LANES = 4
 
 
-def simplify(problem: Problem) -> Problem:
-    """The same work on the same memory, in as few and as long rows as it allows."""
-    outer, inner = problem.outer, problem.inner
-    axes = [axis for axis in problem.axes if axis != _UNIT]
-    while axes and _is_identity(axes[-1]):
-        inner *= axes.pop().size
-    while axes and _is_identity(axes[0]):
-        outer *= axes.pop(0).size
-    while len(axes) > 1 and _is_global(axes[-1]) and _is_global(axes[-2]):
-        size = axes.pop().size * axes.pop().size
-        axes.append(Axis(size, 1, size, size))
-    if len(axes) == 1 and _is_global(axes[0]):
-        size = axes[0].size
-        outer, axes = 1, [Axis(outer * size, outer, size, size)]
-    d, h, w = [_UNIT] * (3 - len(axes)) + axes
-    return replace(problem, outer=outer, axes=(d, h, w), inner=inner)
-
-
 def choose(problem: Problem) -> Spec | None:
     """The kernel for a simplified problem, or None if there is none."""
-    if problem.mode not in REDUCERS or problem.leaves_out or problem.index_mode or problem.backward:
-        return None
+    if problem.backward:
+        return _backward(problem)
+    if problem.index_mode:
+        return _select(problem)
+    return _labels(problem) if problem.mode == "mode" else _fold(problem)
+
+
+def _fold(problem: Problem) -> Spec | None:
     d, h, w = problem.axes
     rows, columns = min(d.kernel, d.size) * min(h.kernel, h.size), min(w.kernel, w.size)
-    packed = problem.inner <= _PACKED_CHANNELS
+    omit = _omit(problem)
     # Staging costs a store and a load. It pays where windows share their columns several times.
     staged = rows > 3 and not w.adaptive and columns > 2 * w.stride
+    # Its vectors start anywhere in a pixel, which a mask of pixels cannot follow.
+    staged &= not (omit and omit.mask == "pixel")
 
-    if packed and not w.adaptive and w.stride <= _SHUFFLE_STRIDE and w.extent <= _SHUFFLE_EXTENT:
+    if _fits_registers(problem):
         strategy, staged, chain = "shuffle", False, rows + w.kernel
-        axes = (*_unrolled(d, h), AxisSpec(w.kernel, w.stride, w.dilation, w.clipped))
-    elif packed and w.dilation == 1:
+        axes = (*_unrolled(d, h), _constant(w))
+    elif problem.inner <= _PACKED_CHANNELS and w.dilation == 1:
         strategy, steps = "spans", columns // _SPAN_LANES + 8
         chain = rows + steps if staged else rows * steps
         axes = (*_unrolled(d, h), _looped(w))
@@ -63,21 +57,93 @@ def choose(problem: Problem) -> Spec | None:
         strategy, chain = "channels", rows + columns if staged else rows * columns
         axes = (*_unrolled(d, h), _looped(w)) if staged else _unrolled(d, h, w)
 
-    reducer = REDUCERS[problem.mode](problem, chain)
+    reducer = reducer_for(problem, chain)
     if reducer is None:
         return None
     if strategy != "channels":
-        return Spec(strategy, reducer, axes, inner=problem.inner, staged=staged)
-    lanes = min(1 << (problem.inner - 1).bit_length(), 128)
-    return Spec(strategy, reducer, axes, lanes=lanes, staged=staged)
+        return Spec(strategy, reducer, axes, inner=problem.inner, staged=staged, omit=omit)
+    return Spec(strategy, reducer, axes, lanes=_lanes(problem), staged=staged, omit=omit)
 
 
-def _is_identity(axis: Axis) -> bool:
-    return axis.kernel == axis.stride == 1 and axis.out == axis.size and not axis.adaptive
+def _select(problem: Problem) -> Spec | None:
+    by_tap = problem.index_mode == "mask"
+    positions = math.prod(axis.kernel if by_tap else axis.size for axis in problem.axes)
+    if positions >= 2**63:
+        return None
+    spec = _by_taps("select", extreme_for(problem, 0), problem)
+    return replace(_indexed(spec, problem), position="int32" if positions < 2**31 else "int64")
 
 
-def _is_global(axis: Axis) -> bool:
-    return axis.out == 1 and axis.kernel == axis.size and axis.dilation == 1 and not axis.clipped
+def _labels(problem: Problem) -> Spec:
+    dtype, axes = NAMES[problem.dtype], problem.axes
+    if _is_small(axes):
+        spec = _by_taps("vote", Mode(dtype, stored_as(dtype)), problem)
+        return replace(spec, position="int16")
+    looped = tuple(map(_looped, axes))
+    return Spec("tally", Mode(dtype, "int64"), looped, lanes=1, omit=_omit(problem))
+
+
+def _backward(problem: Problem) -> Spec | None:
+    d, h, w = problem.axes
+    chain = math.prod(map(_overlap, problem.axes))
+    dtype = NAMES[problem.dtype]
+    if not is_float(problem.dtype) or (dtype == "float64" and chain > FLOAT64_CHAIN):
+        return None
+    divides = problem.mode.startswith("average")
+    inclusive = problem.mode == "average_inclusive"
+    reducer = float_mean(dtype, chain, inclusive, divisor=None if divides else 1)
+    if problem.index_mode:
+        inner = 1 if problem.inner == 1 else None
+        return _indexed(Spec("scatter", reducer, _unrolled(d, h, w), inner=inner), problem)
+    if _fits_registers(problem):
+        return Spec("spread", reducer, (_looped(d), _looped(h), _constant(w)), inner=problem.inner)
+    return Spec("spread", reducer, (_looped(d), _looped(h), _looped(w)), lanes=_lanes(problem))
+
+
+def _by_taps(strategy: str, mode: Mode, problem: Problem) -> Spec:
+    d, h, w = _unrolled(*problem.axes)
+    if _fits_registers(problem):
+        axes = d, h, _constant(problem.axes[2])
+        return Spec(strategy, mode, axes, inner=problem.inner, omit=_omit(problem))
+    return Spec(strategy, mode, (d, h, w), lanes=_lanes(problem), omit=_omit(problem))
+
+
+def _indexed(spec: Spec, problem: Problem) -> Spec:
+    assert problem.index_dtype is not None
+    return replace(spec, index_mode=problem.index_mode, index_dtype=NAMES[problem.index_dtype])
+
+
+def _omit(problem: Problem) -> Omit | None:
+    mask = "element" if problem.mask_inner == problem.inner else "pixel"
+    omit = Omit(problem.skip_nan, problem.nodata, mask if problem.mask_inner else None)
+    return omit if problem.leaves_out else None
+
+
+def _fits_registers(problem: Problem) -> bool:
+    """Whether a vector can hold the results of several windows of a row."""
+    w = problem.axes[2]
+    near = w.stride <= _SHUFFLE_STRIDE and w.extent <= _SHUFFLE_EXTENT
+    return problem.inner <= _PACKED_CHANNELS and near and not w.adaptive
+
+
+def _lanes(problem: Problem) -> int:
+    return min(1 << (problem.inner - 1).bit_length(), 128)
+
+
+def _overlap(axis: Axis) -> int:
+    """The most windows that hold one element."""
+    if axis.adaptive:
+        return axis.out // axis.size + 2
+    return min(axis.out, axis.kernel, -(-axis.extent // axis.stride))
+
+
+def _is_small(axes: tuple[Axis, ...]) -> bool:
+    taps = math.prod(axis.kernel for axis in axes)
+    return taps <= _UNROLLED_TAPS and not any(axis.adaptive for axis in axes)
+
+
+def _constant(axis: Axis) -> AxisSpec:
+    return AxisSpec(axis.kernel, axis.stride, axis.dilation, axis.clipped)
 
 
 def _looped(axis: Axis) -> AxisSpec:
@@ -90,7 +156,6 @@ def _looped(axis: Axis) -> AxisSpec:
 
 def _unrolled(*axes: Axis) -> tuple[AxisSpec, ...]:
     """Makes the kernels constants, if the window is small and does not follow the shape."""
-    small = math.prod(axis.kernel for axis in axes) <= _UNROLLED_TAPS
-    if small and not any(axis.adaptive for axis in axes):
+    if _is_small(axes):
         return tuple(replace(_looped(axis), kernel=axis.kernel) for axis in axes)
     return tuple(_looped(axis) for axis in axes)

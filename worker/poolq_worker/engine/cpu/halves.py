@@ -11,13 +11,13 @@ if TYPE_CHECKING:
 TYPES = {"float16": 0x3FF, "bfloat16": 0x7F}
 
 
-def to_rank(bits: Value, dtype: str) -> Value:
-    """An int16 in the order of the floats. Negative NaNs wrap round, so all NaNs rank highest."""
-    return _flip_negatives(bits.view("int16")) - TYPES[dtype]
+def to_rank(bits: Value, dtype: str, nan_lowest: bool) -> Value:
+    """An int16 in the order of the floats. NaNs of one sign wrap round to join the others."""
+    return _flip_negatives(bits.view("int16")) + (TYPES[dtype] if nan_lowest else -TYPES[dtype])
 
 
-def from_rank(rank: Value, dtype: str) -> Value:
-    return _flip_negatives(rank + TYPES[dtype]).view("uint16")
+def from_rank(rank: Value, dtype: str, nan_lowest: bool) -> Value:
+    return _flip_negatives(rank - (TYPES[dtype] if nan_lowest else -TYPES[dtype])).view("uint16")
 
 
 def _flip_negatives(bits: Value) -> Value:

@@ -10,9 +10,9 @@ from functools import cache
 from poolq_shared.dtypes import Array
 from poolq_worker.engine.cpu.spec import Spec
 
-# Takes x, y, the table of sizes, scratch memory and a range of output pixels, and checks none of
-# them. Returns whether the accumulator may have overflowed.
-Function = Callable[[Array, Array, Array, Array, int, int], bool]
+# Takes the operands, the table of sizes, scratch memory and a range of its units of work, and
+# checks none of them. Returns a status.
+Function = Callable[[Array, Array, Array | None, Array | None, Array, Array, int, int], int]
 
 _COMPILER = "poolq_worker.engine.cpu.compiler"
 

@@ -6,7 +6,14 @@ import numpy as np
 
 from poolq_shared.dtypes import Array
 from poolq_shared.problem import Problem
-from poolq_worker.engine.cpu.reducers import Reducer
+from poolq_worker.engine.cpu.reducers.base import Mode
+
+# The bits of the status that a kernel returns.
+OVERFLOWED = 1  # The work has to be done again with a widened reducer.
+STRAYED = 2  # An index lay outside its window.
+
+# Elements after a row of scratch memory, for a vector of floats to run on into.
+SLACK = 16
 
 # The fields of an `Axis` that the table of sizes holds, in order.
 AXIS_FIELDS = ("size", "out", "kernel", "stride", "dilation", "before", "after")
@@ -25,15 +32,28 @@ class AxisSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class Omit:
+    """Which elements are left out."""
+
+    skip_nan: bool
+    nodata: float | None
+    mask: str | None  # What one byte of the mask covers: an "element" or a "pixel".
+
+
+@dataclass(frozen=True, slots=True)
 class Spec:
     """One kernel. Every field has few values, so any number of shapes share a few kernels."""
 
     strategy: str
-    reducer: Reducer
+    mode: Mode
     axes: tuple[AxisSpec, ...]
     inner: int | None = None
     lanes: int | None = None  # The most channels that are worth reducing at once.
     staged: bool = False  # Whether a window's rows are first reduced into scratch memory.
+    omit: Omit | None = None
+    index_mode: str | None = None
+    index_dtype: str | None = None
+    position: str | None = None  # A signed type that holds every index, or else a row's taps.
 
     @property
     def name(self) -> str:

@@ -3,6 +3,8 @@
 A sliding axis needs no table, which for a long signal would be larger than the signal itself.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from poolq_worker.engine.cpu.codegen.memory import Memory
@@ -24,6 +26,17 @@ class Window:
     offset: Value  # From the start of the axis to the first tap in the input, in elements.
     taps: Taps
     divisor: Value
+    first: Value  # The first tap in the input, along the axis.
+    skipped: Value  # The taps before it.
+
+
+@dataclass(frozen=True)
+class Digit:
+    """One axis's share of an index. Taps in the input count `first`, `first + step`, and on."""
+
+    first: Value
+    step: Value
+    radix: Value
 
 
 class Axis:
@@ -43,6 +56,7 @@ class Axis:
 
     def window(self, i: Value, pitch: Value, inclusive: bool) -> Window:
         """Window `i`, where neighbours along this axis lie `pitch` elements apart."""
+        skipped = i.like(0)
         if self._spec.adaptive:
             first, count = (self._sizes.load(self._table + i * 2 + field) for field in range(2))
             divisor = count
@@ -55,7 +69,29 @@ class Axis:
             count = self._taps_within(self.size - start) - skipped
             divisor = self._taps_within(self.size + self.after - start) if inclusive else count
         taps = Taps(count, pitch * self.dilation, self._spec.kernel)
-        return Window(first * pitch, taps, divisor.to("float64"))
+        return Window(first * pitch, taps, divisor.to("float64"), first, skipped)
+
+    def digit(self, window: Window, index_mode: str | None) -> Digit:
+        if index_mode != "mask":
+            return Digit(window.first, self.dilation, self.size)
+        taps = window.taps.count if self._spec.adaptive else self.kernel
+        return Digit(window.skipped, taps.like(1), taps)
+
+    @contextmanager
+    def covering(self, at: Value) -> Iterator[Value]:
+        """Loops over the windows that hold element `at`."""
+        code = at.code
+        if self._spec.adaptive:
+            stop = ((at + 1) * self.out + self.size - 1) // self.size
+            with code.loop(at * self.out // self.size, stop) as i:
+                yield i
+            return
+        at += self.before
+        start = (at - (self.kernel - 1) * self.dilation + self.stride - 1).maximum(0) // self.stride
+        with code.loop(start, (at // self.stride + 1).minimum(self.out)) as i:
+            distance = at - i * self.stride
+            with code.when((distance // self.dilation * self.dilation).equals(distance)):
+                yield i
 
     def _taps_within(self, distance: Value) -> Value:
         return ((distance + self.dilation - 1) // self.dilation).minimum(self.kernel)

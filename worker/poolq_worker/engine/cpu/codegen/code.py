@@ -1,6 +1,6 @@
 """`Code`: the kernel being emitted, with its constants, variables and control flow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ class Code:
         flags = features.split(",")
         self.builder = builder
         self.is_arm = triple.startswith(("aarch64", "arm64"))
+        self.is_x86 = triple.startswith("x86_64")
         # Elsewhere LLVM would call conversion routines that numba does not link.
         self.converts_float16 = self.is_arm or {"+f16c", "+avx"}.issubset(flags)
         # Two 16-byte registers do the work of one where there are no wider ones.
@@ -36,16 +37,22 @@ class Code:
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`."""
+        counter = Variable(self.index(start))
+        with self.as_long_as(lambda: counter.get()[0] < stop):
+            (i,) = counter.get()
+            yield i
+            counter.set(i + step)
+
+    @contextmanager
+    def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """`while condition()`."""
         builder = self.builder
         test, body, done = (builder.append_basic_block() for _ in range(3))
-        counter = Variable(self.index(start))
         builder.branch(test)
         builder.position_at_end(test)
-        (i,) = counter.get()
-        builder.cbranch((i < stop).ir, body, done)
+        builder.cbranch(condition().ir, body, done)
         builder.position_at_end(body)
-        yield i
-        counter.set(i + step)
+        yield
         builder.branch(test).set_metadata("llvm.loop", self._as_written())
         builder.position_at_end(done)
 

@@ -5,13 +5,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from poolq_worker.engine.cpu.codegen.axes import Axis, Taps
+from poolq_worker.engine.cpu.codegen.axes import Axis, Taps, Window
 from poolq_worker.engine.cpu.codegen.code import Code, Variable
 from poolq_worker.engine.cpu.codegen.memory import Memory
 from poolq_worker.engine.cpu.codegen.values import State, Value, bits
-from poolq_worker.engine.cpu.spec import AXIS_FIELDS, Spec
+from poolq_worker.engine.cpu.reducers.base import Reducer
+from poolq_worker.engine.cpu.spec import AXIS_FIELDS, OVERFLOWED, Spec
 
 Read = Callable[[Value], State]
+Get = Callable[[Memory, Value, int], Value]
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,17 @@ class Row:
     taps: tuple[Taps, ...]  # From there to the others.
     divisor: Value  # The share of D and H in each window's count.
     target: Value  # The position of the output row.
+    windows: tuple[Window, ...]  # Along D and H.
     stage: tuple[Memory, ...] = ()  # If given, it holds the states of the rows, already folded.
 
 
 class Kernel:
-    def __init__(self, code: Code, spec: Spec, x: Memory, y: Memory, sizes: Memory) -> None:
-        self.code, self.spec, self.reducer, self.x, self.y = code, spec, spec.reducer, x, y
-        self.lanes = code.vector_bits // bits(spec.reducer.accumulator)
+    def __init__(self, code: Code, spec: Spec, arrays: dict[str, Memory]) -> None:
+        self.code, self.spec, self.mode, self.arrays = code, spec, spec.mode, arrays
+        self.x, self.y, sizes = arrays["x"], arrays["y"], arrays["sizes"]
+        self.lanes = code.vector_bits // bits(spec.mode.accumulator)
         self.inner = sizes.load(1) if spec.inner is None else code.constant(spec.inner)
-        self.overflowed = Variable(code.constant(0, "bool"))
+        self.status = Variable(code.constant(0))
         table = code.constant(2 + 3 * len(AXIS_FIELDS))
         axes = []
         for i, axis in enumerate(spec.axes):
@@ -40,10 +44,15 @@ class Kernel:
             table = axes[-1].table_end
         self.d, self.h, self.w = axes
 
+    @property
+    def reducer(self) -> Reducer:
+        assert isinstance(self.mode, Reducer)
+        return self.mode
+
     @contextmanager
     def rows(self, begin: Value, end: Value) -> Iterator[Row]:
         """Loops over the rows of output pixels `begin` to `end`, and keeps writes below `end`."""
-        code, d, h, w, inclusive = self.code, self.d, self.h, self.w, self.reducer.inclusive
+        code, d, h, w, inclusive = self.code, self.d, self.h, self.w, self.mode.inclusive
         self.y = replace(self.y, size=end * self.inner)
         row_pitch = w.size * self.inner
         plane_pitch = h.size * row_pitch
@@ -60,11 +69,12 @@ class Kernel:
                     taps=(deep.taps, tall.taps),
                     divisor=deep.divisor * tall.divisor,
                     target=left * self.inner,
+                    windows=(deep, tall),
                 )
 
-    def staged(self, row: Row, scratch: Memory) -> Row:
-        """Folds a row's input rows into `scratch`, for windows that would each fold them again."""
-        parts = len(self.reducer.start())
+    def staged(self, row: Row) -> Row:
+        """Folds a row's input rows into scratch memory, for windows that would each do so again."""
+        scratch, parts = self.arrays["scratch"], len(self.reducer.start())
         size = scratch.size // parts
         stage = tuple(scratch.part(size * i, size) for i in range(parts))
         with self.code.loop(0, self.w.size * self.inner, 2 * self.lanes) as at:
@@ -78,9 +88,12 @@ class Kernel:
         levels = [taps for taps in (*row.taps, *across) if taps.most != 1]
         sources = row.stage or (self.x,)
 
-        def fetch(get: Callable[[Memory, Value, int], Value], position: Value) -> State:
+        def fetch(get: Get, position: Value) -> State:
             vectors = tuple(get(memory, position, lanes) for memory in sources)
-            return vectors if row.stage else self.reducer.load(*vectors)
+            if row.stage:
+                return vectors
+            state, kept = self.reducer.load(*vectors), self.kept(vectors[0], position, get)
+            return state if kept is None else tuple(map(kept.where, state, self.reducer.left_out()))
 
         checked, unchecked = partial(fetch, Memory.read), partial(fetch, Memory.load)
         if not levels:
@@ -100,6 +113,25 @@ class Kernel:
             with otherwise:
                 state.set(*self._fold_looped(lanes, checked, first, levels))
         return state.get()
+
+    def kept(self, elements: Value, at: Value, get: Get = Memory.read) -> Value | None:
+        """Which of the elements that `get` took from `at` are not left out. None means all."""
+        omit, lanes = self.spec.omit, elements.lanes or 1
+        if omit is None:
+            return None
+        numbers, kept = self.mode.number(elements), self.code.constant(1, "bool", lanes)
+        if omit.skip_nan:
+            kept &= ~numbers.is_nan()
+        if omit.nodata is not None:
+            kept &= ~numbers.equals(omit.nodata)
+        if omit.mask == "element":
+            kept &= get(self.arrays["mask"], at, lanes) > 0
+        elif omit.mask == "pixel":
+            # A vector starts at a pixel if `inner` is a constant, and else stays within one.
+            pixels = [lane // (self.spec.inner or lanes) for lane in range(lanes)]
+            mask = self.arrays["mask"].read(at.quotient(self.inner), pixels[-1] + 1)
+            kept &= mask.take(pixels) > 0
+        return kept
 
     def _fold_unrolled(self, read: Read, at: Value, levels: Sequence[Taps]) -> State:
         positions = [at]
@@ -123,7 +155,7 @@ class Kernel:
 
     def between(self, low: Value | int, high: Value, lanes: int) -> Value:
         """A mask of the lanes from `low` up to `high`."""
-        dtype = f"int{min(max(bits(self.reducer.accumulator), 16), 32)}"
+        dtype = f"int{min(max(bits(self.mode.accumulator), 16), 32)}"
         low, high = (self.code.index(n).maximum(0).minimum(lanes).to(dtype) for n in (low, high))
         lane = self.code.vector(range(lanes), dtype)
         return (lane >= low) & (lane < high)
@@ -137,8 +169,15 @@ class Kernel:
 
         Spare lanes spill over later results, so a strategy must write in ascending order.
         """
+        self.watch(state, self.code.vector([i < live for i in range(state[0].lanes or 0)], "bool"))
+        self.y.write(row.target + at, self.reducer.finish(state, count))
+
+    def watch(self, state: State, defined: Value) -> None:
+        """Reports it if any defined lane has overflowed."""
         overflowed = self.reducer.overflowed(state)
         if overflowed is not None:
-            defined = self.code.vector([i < live for i in range(overflowed.lanes or 0)], "bool")
-            self.overflowed.set(self.overflowed.get()[0] | defined.where(overflowed, 0).any())
-        self.y.write(row.target + at, self.reducer.finish(state, count))
+            self.report(OVERFLOWED, defined.where(overflowed, 0).any())
+
+    def report(self, flag: int, condition: Value) -> None:
+        (status,) = self.status.get()
+        self.status.set(condition.where(status | flag, status))

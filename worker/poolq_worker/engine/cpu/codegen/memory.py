@@ -60,6 +60,10 @@ class Memory:
                 with self.code.loop(at, self.size) as i:
                     self.store(i, spare.load(i - at))
 
+    def clear(self, lanes: int) -> None:
+        with self.code.loop(0, self.size, lanes) as at:
+            self.write(at, self.code.constant(0, self.dtype, lanes))
+
     def _spare(self, lanes: int) -> "Memory":
         slot = alloca_once(self.code.builder, llvm_type(self.dtype), size=lanes)
         return Memory(self.code, slot, self.dtype, self.code.constant(lanes))

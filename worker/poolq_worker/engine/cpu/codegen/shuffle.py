@@ -4,13 +4,10 @@ The input under them is loaded once, folded down its rows, and folded across by 
 leaving the registers.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
+from poolq_worker.engine.cpu.codegen.across import Across, Step
 from poolq_worker.engine.cpu.codegen.code import Variable
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
-from poolq_worker.engine.cpu.codegen.values import State, Value
+from poolq_worker.engine.cpu.codegen.values import State
 
 
 def emit(kernel: Kernel, row: Row) -> None:
@@ -25,10 +22,9 @@ def emit(kernel: Kernel, row: Row) -> None:
     windows = max(range(1, lanes // inner + 1), key=lambda n: n / (-(-reach(n) // lanes) + 1))
     span = -(-reach(windows) // lanes) * lanes
 
-    def across(step: Callable[[State, State], State], state: State) -> State:
-        blocks = (range(at, at + lanes) for at in range(0, span, lanes))
-        registers = [tuple(part.take(block) for part in state) for block in blocks]
-        return _Across(step, inner, lanes).fold(registers, windows, taps, stride, dilation)[0]
+    def across(step: Step, state: State) -> State:
+        shuffler = Across(inner, lanes)
+        return shuffler.fold(step, shuffler.registers(state), windows, taps, stride, dilation)[0]
 
     with code.loop(row.begin, row.end, windows) as i:
         at = (i * stride - w.before) * inner
@@ -44,53 +40,3 @@ def emit(kernel: Kernel, row: Row) -> None:
             count.set(*across(lambda a, b: (a[0] + b[0],), (ones,)))
         divisor = count.get()[0] * row.divisor.to(reducer.counter)
         kernel.finish(row, i * inner, across(reducer.step, state.get()), divisor, windows * inner)
-
-
-@dataclass(frozen=True)
-class _Across:
-    """Works on lists of states, each one register wide: LLVM shuffles wider vectors badly."""
-
-    step: Callable[[State, State], State]
-    inner: int
-    lanes: int
-
-    def fold(self, row: list[State], windows: int, taps: int, stride: int, gap: int) -> list[State]:
-        """Folds windows whose taps lie `gap` apart. Pairing the taps halves their number."""
-        if taps == 1:
-            return self._pick(row, 0, stride, windows)
-        if taps % 2:
-            last = self._pick(row, (taps - 1) * gap, stride, windows)
-            return list(map(self.step, self.fold(row, windows, taps - 1, stride, gap), last))
-        spacing = math.gcd(stride, 2 * gap) if taps > 2 else stride
-        count = ((windows - 1) * stride + (taps - 2) * gap) // spacing + 1
-        pairs = list(map(self.step, *(self._pick(row, at, spacing, count) for at in (0, gap))))
-        return self.fold(pairs, windows, taps // 2, stride // spacing, 2 * gap // spacing)
-
-    def _pick(self, row: list[State], first: int, spacing: int, count: int) -> list[State]:
-        """`count` evenly spaced pixels."""
-        picks = [
-            (first + i * spacing) * self.inner + channel
-            for i in range(count)
-            for channel in range(self.inner)
-        ]
-        return [
-            tuple(
-                self._gather(part, picks[at : at + self.lanes]) for part in zip(*row, strict=True)
-            )
-            for at in range(0, len(picks), self.lanes)
-        ]
-
-    def _gather(self, registers: Sequence[Value], picks: list[int]) -> Value:
-        """Merges in one register at a time, as processors' shuffles have two sources."""
-        lanes, spare = self.lanes, [None] * (self.lanes - len(picks))
-        first, *others = sorted({pick // lanes for pick in picks})
-        merged = registers[first]
-        places = [pick % lanes if pick // lanes == first else None for pick in picks]
-        for register in others:
-            order = [
-                lanes + pick % lanes if pick // lanes == register else place
-                for pick, place in zip(picks, places, strict=True)
-            ]
-            merged = merged.take([*order, *spare], registers[register])
-            places = [None if place is None else lane for lane, place in enumerate(order)]
-        return merged.take([*places, *spare])

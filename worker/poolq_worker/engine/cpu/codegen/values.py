@@ -102,11 +102,32 @@ class Value:
     def rint(self) -> Value:
         return self._call("rint")
 
+    def sqrt(self) -> Value:
+        return self._call("sqrt")
+
+    def times_plus(self, factor: Value, term: Value | float) -> Value:
+        """Fused where the processor can."""
+        return self._call("fmuladd", factor, self.like(term))
+
+    def quotient(self, other: Value | int) -> Value:
+        """Rounds toward zero."""
+        return self._apply("sdiv", other)
+
+    def equals(self, other: Value | float) -> Value:
+        return self._compare("==", other)
+
+    def scalar(self) -> Value:
+        """The first lane."""
+        return self._same(self.code.builder.extract_element(self.ir, ir.IntType(32)(0)))
+
     def is_nan(self) -> Value:
         return Value(self.code, self.code.builder.fcmp_unordered("uno", self.ir, self.ir), "bool")
 
     def is_finite(self) -> Value:
-        return self._call("fabs") < math.inf
+        return abs(self) < math.inf
+
+    def __abs__(self) -> Value:
+        return self._call("fabs")
 
     def __add__(self, other: Value | float) -> Value:
         return self._apply(self._pick("fadd", "add", "add"), other)

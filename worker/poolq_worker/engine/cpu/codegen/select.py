@@ -1,0 +1,28 @@
+"""`select`: the first extreme of each window, and its index."""
+
+from dataclasses import replace
+
+from poolq_worker.engine.cpu.codegen.code import Variable
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
+from poolq_worker.engine.cpu.codegen.taps import Tap, batches
+from poolq_worker.engine.cpu.codegen.values import bits
+from poolq_worker.engine.cpu.reducers.extremes import Extreme
+
+
+def emit(kernel: Kernel, row: Row) -> None:
+    code, extreme, signed = kernel.code, kernel.mode, kernel.spec.position or "int64"
+    assert isinstance(extreme, Extreme)
+    indices = replace(kernel.arrays["indices"], size=kernel.y.size)
+
+    def visit(tap: Tap) -> None:
+        (earlier, index), later = best.get(), extreme.number(tap.elements)
+        wins = tap.real & (extreme.displaces(later, earlier) | (index < 0))
+        best.set(wins.where(later, earlier), wins.where(tap.number, index))
+
+    with batches(kernel, row, min(kernel.lanes, code.vector_bits // bits(signed))) as batch:
+        nothing = extreme.number(code.constant(0, kernel.x.dtype, batch.lanes))
+        best = Variable(nothing, code.constant(-1, signed, batch.lanes))
+        batch.each_tap(visit)
+        number, index = best.get()
+        kernel.y.write(batch.target, extreme.stored(number))
+        indices.write(batch.target, index.to(indices.dtype))
