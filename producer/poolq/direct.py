@@ -49,7 +49,7 @@ def pool(
     if out is not None:
         _check_out(out, array_type, resolved)
     threads = whole("num_threads", num_threads, 0) or usable_cores()
-    arrays = _engine(target).pool(resolved, inputs, out, threads).arrays
+    arrays = _engine(target).pool(resolved, inputs, out, threads)
     return arrays if len(arrays) > 1 else arrays[0]
 
 

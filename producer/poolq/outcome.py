@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from poolq_shared.profile import Profile, profile_of
 from poolq_shared.status import StatusCode
 
 
@@ -26,6 +27,7 @@ class Outcome(msgspec.Struct, frozen=True, eq=False):
     request_id: str | None = None
     started: float | None = None
     finished: float | None = None
+    profile: Profile = profile_of()
 
     def __repr__(self) -> str:
         output = self.output

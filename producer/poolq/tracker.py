@@ -17,10 +17,12 @@ from poolq_shared.ledger import batches, fleet, stores
 from poolq_shared.ledger.batches import Entry
 from poolq_shared.ledger.server import Server, outages_until
 from poolq_shared.messages import Result
+from poolq_shared.profile import Profile, profile_of
 from poolq_shared.status import StatusCode
 
 # A wait blocks in Redis for this long, then runs the tick in case no worker is left to.
 _BLOCK_SECONDS = 1.0
+_NOTHING_RAN = profile_of()
 
 
 class Record(NamedTuple):
@@ -139,16 +141,20 @@ class Tracker:
             results = [result for result in results if result.index not in self._collected]
             wanted = [(result.index, result.tensors) for result in results]
             fetched = stores.read_jobs(self.server, entry.outputs, wanted)
+            profiles = [profile_of(*stages) for stages in entry.report.profiles]
             safe = []
             for result, arrays in zip(results, fetched, strict=True):
-                outcome = self._collected[result.index] = _outcome(result, entry, arrays)
+                profile = _NOTHING_RAN if result.profile is None else profiles[result.profile]
+                outcome = self._collected[result.index] = _outcome(result, entry, arrays, profile)
                 if outcome.output is not None and result.tensors:
                     safe.append(result.index)
             if safe:
                 batches.release(self.server, entry.outputs, safe)
 
 
-def _outcome(result: Result, entry: Entry, arrays: list[Array] | PoolqError) -> Outcome:
+def _outcome(
+    result: Result, entry: Entry, arrays: list[Array] | PoolqError, profile: Profile
+) -> Outcome:
     status, message = result.status, result.message
     output: Any = None
     indices = None
@@ -180,4 +186,5 @@ def _outcome(result: Result, entry: Entry, arrays: list[Array] | PoolqError) -> 
         entry.request,
         entry.started,
         entry.finished,
+        profile,
     )

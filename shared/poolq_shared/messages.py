@@ -12,6 +12,7 @@ import msgspec
 from poolq_shared.dtypes import NAMES, Array
 from poolq_shared.errors import NetworkNotRead, NotAllocated, OutOfBounds, PoolqError, Unsupported
 from poolq_shared.limits import MAX_RANK, MAX_REQUEST_BYTES
+from poolq_shared.profile import Stage
 from poolq_shared.status import StatusCode
 from poolq_shared.tensors import Inputs
 
@@ -72,12 +73,14 @@ class Result(msgspec.Struct, array_like=True, gc=False):
     message: str = ""
     tensors: tuple[Tensor, ...] = ()
     target: Target | None = None
+    profile: int | None = None  # A position in its report's `profiles`.
 
 
 class Report(msgspec.Struct, array_like=True):
     """The results that one step of the ledger records. Its scripts write this form too."""
 
     results: list[Result]
+    profiles: list[list[Stage]] = []
 
 
 class _Header(msgspec.Struct):

@@ -103,15 +103,32 @@ def can_stack(single: Plan) -> bool:
 
 def stacked(single: Plan, count: int) -> Plan:
     """The plan for `count` like inputs along a new first axis."""
-    return replace(
+    one = replace(
         single,
         layout=None,
-        fine_shape=(count, *single.fine_shape),
-        output_shape=(count, *single.output_shape),
+        fine_shape=(1, *single.fine_shape),
+        output_shape=(1, *single.output_shape),
         pooled=tuple(position + 1 for position in single.pooled),
         order=single.order and (0, *(position + 1 for position in single.order)),
-        problem=replace(single.problem, outer=count * single.problem.outer),
-        output_bytes=count * single.output_bytes,
+    )
+    return resized(one, count)
+
+
+def is_divisible(whole: Plan) -> bool:
+    """Whether slices along the first axis can be pooled apart."""
+    is_color = whole.pooling.color != "RAW" and whole.channel_axis == -len(whole.fine_shape)
+    return whole.pooled[0] > 0 and not is_color and can_stack(whole)
+
+
+def resized(whole: Plan, count: int) -> Plan:
+    """The plan for an input whose first axis, a carried one, has `count` elements."""
+    rows = whole.fine_shape[0]
+    return replace(
+        whole,
+        fine_shape=(count, *whole.fine_shape[1:]),
+        output_shape=(count, *whole.output_shape[1:]),
+        problem=replace(whole.problem, outer=whole.problem.outer // rows * count),
+        output_bytes=whole.output_bytes // rows * count,
     )
 
 

@@ -98,3 +98,23 @@ def test_the_command_line_runs_forward_backward_and_masked(served, tmp_path, dir
     assert_matches(
         np.load(tmp_path / "g.npy"), x, Pooling("gem", output_size=2, p=4, nodata=-1), mask
     )
+
+
+def test_the_profile_has_five_stages_and_names_the_kernel(client):
+    outcome = client.submit(plain(0, (4, 3, 64, 64)), Pooling("lp", 2)).outcome(60)
+    profile, on_gpu = outcome.profile, outcome.device != "CPU"
+    assert [stage.layer_type for stage in profile] == [
+        "load",
+        "upload",
+        "pool",
+        "download",
+        "store",
+    ]
+    assert [stage.execution_index for stage in profile] == list(range(5))
+    assert profile["pool"].exec_type.startswith("cuda." if on_gpu else ("numpy", "numba."))
+    for stage in profile:
+        ran = on_gpu or stage.layer_type not in ("upload", "download")
+        assert stage.status == ("EXECUTED" if ran else "OPTIMIZED_OUT")
+        assert (stage.real_time_us > 0) == ran
+    failed = client.map([None], Pooling("lp", 2))[0].outcome(60)
+    assert {stage.status for stage in failed.profile} == {"NOT_RUN"}

@@ -16,15 +16,17 @@ from poolq_shared.ledger.stores import read_jobs
 from poolq_shared.messages import JobSpec, Result, decode_request, describe, failure
 from poolq_shared.plan import can_stack, plan_for, stacked
 from poolq_shared.pooling import Pooling
+from poolq_shared.profile import Stage, Stopwatch
 from poolq_shared.status import StatusCode
 from poolq_shared.tensors import Inputs
-from poolq_worker.engine import engine_for
+from poolq_worker.engine import Tuning, engine_for
 from poolq_worker.logs import log
 
 
 class Loaded(NamedTuple):
     spec: JobSpec
     inputs: Inputs
+    load: Stage
 
 
 class Runner:
@@ -43,13 +45,16 @@ class Runner:
         finished = []
         alike: dict[object, list[Loaded]] = defaultdict(list)
         wanted = [(spec.index, spec.tensors()) for spec in specs]
-        for spec, arrays in zip(
-            specs, read_jobs(self._server, attempt.inputs, wanted), strict=True
-        ):
+        watch = Stopwatch()
+        found = read_jobs(self._server, attempt.inputs, wanted)
+        load = watch.stage("load", "redis").shared_by(max(len(specs), 1))
+        for spec, arrays in zip(specs, found, strict=True):
             if isinstance(arrays, PoolqError):
                 finished.append(_failed(spec, arrays))
             else:
-                alike[spec.x, spec.mask, spec.indices].append(Loaded(spec, spec.inputs(arrays)))
+                alike[spec.x, spec.mask, spec.indices].append(
+                    Loaded(spec, spec.inputs(arrays), load)
+                )
         for jobs in alike.values():
             finished += self._run_alike(pooling, jobs)
         return finished
@@ -66,7 +71,7 @@ class Runner:
             log.exception("a job met a bug")
             fault = Unexpected(f"{error!r}; the log of {self.settings.name} has the traceback")
         if len(jobs) == 1:
-            return [_failed(jobs[0].spec, fault)]
+            return [_failed(jobs[0].spec, fault)._replace(stages=[jobs[0].load])]
         return [finished for job in jobs for finished in self._run_alike(pooling, [job])]
 
     def _pool(self, pooling: Pooling, jobs: Sequence[Loaded]) -> list[Finished]:
@@ -77,12 +82,15 @@ class Runner:
             resolved = stacked(resolved, len(jobs))
             columns = zip(*(job.inputs for job in jobs), strict=True)
             inputs = Inputs._make(None if c[0] is None else np.array(c) for c in columns)
-        pooled = engine_for(self._device).pool(resolved, inputs, None, self.settings.nthreads)
-        outputs = list(zip(*pooled.arrays, strict=True)) if len(jobs) > 1 else [pooled.arrays]
+        pooled = engine_for(self._device).run(resolved, inputs, Tuning(self.settings.nthreads))
+        stages = (jobs[0].load, *(stage.shared_by(len(jobs)) for stage in pooled.stages))
+        outputs = (
+            list(zip(*pooled.arrays, strict=True)) if len(jobs) > 1 else [tuple(pooled.arrays)]
+        )
         tensors = tuple(map(describe, outputs[0]))
         return [
-            Finished(Result(spec.index, StatusCode.OK, "", tensors, spec.target), arrays)
-            for (spec, _), arrays in zip(jobs, outputs, strict=True)
+            Finished(Result(spec.index, StatusCode.OK, "", tensors, spec.target), arrays, stages)
+            for (spec, _, _), arrays in zip(jobs, outputs, strict=True)
         ]
 
 

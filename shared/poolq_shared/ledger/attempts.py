@@ -10,6 +10,7 @@ from poolq_shared.dtypes import Array
 from poolq_shared.ledger.server import Full, Server
 from poolq_shared.ledger.stores import to_fields, writes
 from poolq_shared.messages import Report, Result, encode
+from poolq_shared.profile import Stage, Stopwatch
 from poolq_shared.status import StatusCode
 
 # As long as the ledger keeps anything. It only matters if this process dies before its commit.
@@ -35,6 +36,7 @@ class Finished(NamedTuple):
 
     result: Result
     arrays: Sequence[Array] = ()
+    stages: Sequence[Stage] = ()  # Jobs that ran together share the one object.
 
 
 def claim(
@@ -80,29 +82,40 @@ def _numbers(text: bytes) -> list[int]:
     return [int(word) for word in text.split()]
 
 
+def _report(finished: Sequence[Finished], store: Stage) -> Report:
+    report = Report([])
+    numbers: dict[int, int] = {}
+    for result, arrays, stages in finished:
+        if id(stages) not in numbers:
+            numbers[id(stages)] = len(report.profiles)
+            report.profiles.append([store, *stages] if arrays else [*stages])
+        result.profile = numbers[id(stages)]
+        report.results.append(result)
+    return report
+
+
 def _commit_once(
     server: Server, attempt: Attempt, jobs: list[int], finished: Sequence[Finished], upload: bool
 ) -> list[bytes]:
     wanted = set(jobs)
     finished = [job for job in finished if job.result.index in wanted]
     results = [job.result for job in finished]
-    fields = [field for result, arrays in finished for field in to_fields(result.index, arrays)]
+    watch = Stopwatch()
+    fields = [field for job in finished for field in to_fields(job.result.index, job.arrays)]
     outputs = f"poolq:outputs:{attempt.request}:{attempt.token}"
-    expire = ("EXPIRE", outputs, _ORPHAN_SECONDS)
-    trips = [[write, expire] for write in writes(outputs, fields)] if upload else []
-    for trip in trips[:-1]:
-        server.exchange(trip)
+    for write in writes(outputs, fields) if upload else ():
+        server.exchange([write, ("EXPIRE", outputs, _ORPHAN_SECONDS)])
+    store = watch.stage("store", "redis").shared_by(max(len(finished), 1))
     reply: list[bytes] = server.run_once(
         "commit",
         attempt.request,
         attempt.token,
         " ".join(map(str, jobs)),
-        encode(Report(results)),
+        encode(_report(finished, store)),
         len(results),
         " ".join(str(result.index) for result in results if result.status != StatusCode.OK),
         " ".join(map(str, sorted(wanted.difference(result.index for result in results)))),
         len(fields),
         sum(len(chunk) for _, chunk in fields),
-        after=trips[-1] if trips else (),
     )
     return reply

@@ -5,17 +5,10 @@ from typing import Any, Protocol
 
 from poolq_shared.devices import CUPY_FIX, Device
 from poolq_shared.errors import NetworkNotLoaded
-from poolq_shared.plan import Plan
-from poolq_shared.tensors import Inputs
-from poolq_worker.engine.arrays import Pooled
 from poolq_worker.engine.host import HostEngine
+from poolq_worker.engine.interface import Engine, Tuning
 
-__all__ = ["Engine", "Pooled", "engine_for"]
-
-
-class Engine(Protocol):
-    def pool(self, plan: Plan, inputs: Inputs, out: Any = None, threads: int = 1) -> Pooled:
-        """The outputs lie where the inputs do: on the host, or on this engine's GPU."""
+__all__ = ["Engine", "Tuning", "engine_for"]
 
 
 @cache

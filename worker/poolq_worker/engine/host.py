@@ -1,21 +1,36 @@
 """The CPU's engine."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from poolq_shared.dtypes import Array
 from poolq_shared.errors import NotAllocated
 from poolq_shared.plan import Plan
+from poolq_shared.profile import Stage, StageStatus, Stopwatch
 from poolq_shared.tensors import Inputs
 from poolq_worker.engine.arrays import Pooled, pool_arrays
 from poolq_worker.engine.cpu import CpuBackend
+from poolq_worker.engine.interface import Profiled, Tuning
+
+_NO_UPLOAD = Stage("upload", StageStatus.OPTIMIZED_OUT)
+_NO_DOWNLOAD = Stage("download", StageStatus.OPTIMIZED_OUT)
 
 
 class HostEngine:
     def __init__(self) -> None:
         self._backend = CpuBackend()
 
-    def pool(self, plan: Plan, inputs: Inputs, out: Any = None, threads: int = 1) -> Pooled:
+    def pool(self, plan: Plan, inputs: Inputs, out: Any, threads: int) -> Sequence[Any]:
+        return self._pool(plan, inputs, out, threads).arrays
+
+    def run(self, plan: Plan, inputs: Inputs, tuning: Tuning, out: Array | None = None) -> Profiled:
+        watch = Stopwatch()
+        arrays, kernel = self._pool(plan, inputs, out, tuning.threads)
+        return Profiled(arrays, (_NO_UPLOAD, watch.stage("pool", kernel), _NO_DOWNLOAD))
+
+    def _pool(self, plan: Plan, inputs: Inputs, out: Any, threads: int) -> Pooled:
         try:
             return pool_arrays(np, self._backend, plan, inputs, out, threads)
         except MemoryError as error:

@@ -1,16 +1,20 @@
 """A GPU's engine: moves arrays to the device, and turns CUDA's errors into poolq's."""
 
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import cupy
 import numpy as np
 
-from poolq_shared.dtypes import native
+from poolq_shared.dtypes import Array
 from poolq_shared.errors import NetworkNotLoaded, NotAllocated, OutOfBounds
 from poolq_shared.plan import Plan
 from poolq_shared.tensors import Inputs
-from poolq_worker.engine.arrays import Pooled, pool_arrays
+from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.cuda.backend import CudaBackend
+from poolq_worker.engine.cuda.transfer import pool_in_parts
+from poolq_worker.engine.interface import Profiled, Tuning
 
 
 class CudaEngine:
@@ -23,23 +27,32 @@ class CudaEngine:
             raise OutOfBounds(f"there is no GPU.{number}; the last is GPU.{count - 1}")
         self._number = number
         self._backend = CudaBackend()
+        self._per_thread = threading.local()
 
-    def pool(self, plan: Plan, inputs: Inputs, out: Any = None, threads: int = 1) -> Pooled:
+    def pool(self, plan: Plan, inputs: Inputs, out: Any, threads: int) -> Sequence[Any]:
+        if isinstance(inputs.x, np.ndarray):
+            output, *indices = self.run(plan, inputs, Tuning()).arrays
+            if out is not None:
+                out[...] = output
+            return output if out is None else out, *indices
         try:
-            with cupy.cuda.Device(self._number):
-                if not isinstance(inputs.x, np.ndarray):
-                    return pool_arrays(cupy, self._backend, plan, inputs, out)
-                uploaded = Inputs._make(_upload(array) for array in inputs)
-                arrays, kernel = pool_arrays(cupy, self._backend, plan, uploaded)
-                output, *indices = (array.get() for array in arrays)
-                if out is not None:
-                    out[...] = output
-                return Pooled((output if out is None else out, *indices), kernel)
+            with self._device():
+                return pool_arrays(cupy, self._backend, plan, inputs, out).arrays
         except MemoryError as error:
-            raise NotAllocated(
-                f"GPU.{self._number} is out of memory for shape {plan.fine_shape}: {error}"
-            ) from error
+            raise self._out_of_memory(plan, error) from error
 
+    def run(self, plan: Plan, inputs: Inputs, tuning: Tuning, out: Array | None = None) -> Profiled:
+        streams = vars(self._per_thread).setdefault("streams", [])
+        try:
+            with self._device():
+                return pool_in_parts(self._backend, streams, plan, inputs, tuning, out)
+        except MemoryError as error:
+            raise self._out_of_memory(plan, error) from error
 
-def _upload(array: Any) -> Any:
-    return None if array is None else cupy.asarray(np.asarray(array, native(array.dtype), "C"))
+    def _device(self) -> Any:
+        return cupy.cuda.Device(self._number)
+
+    def _out_of_memory(self, plan: Plan, error: MemoryError) -> NotAllocated:
+        return NotAllocated(
+            f"GPU.{self._number} is out of memory for shape {plan.fine_shape}: {error}"
+        )

@@ -1,0 +1,28 @@
+"""What the engine of every device provides."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from poolq_shared.dtypes import Array
+from poolq_shared.plan import Plan
+from poolq_shared.profile import Stage
+from poolq_shared.tensors import Inputs
+
+
+class Tuning(NamedTuple):
+    threads: int = 1
+    streams: int = 0  # How many parts a GPU has in progress at once; 0 leaves it to the engine.
+    blocking: bool = False  # Whether a wait for the GPU sleeps, which frees a core, or spins.
+
+
+class Profiled(NamedTuple):
+    arrays: Sequence[Array]  # The output, then the indices if they are saved.
+    stages: Sequence[Stage]  # Upload, pool and download.
+
+
+class Engine(Protocol):
+    def pool(self, plan: Plan, inputs: Inputs, out: Any, threads: int) -> Sequence[Any]:
+        """The output, then any indices. They lie where the inputs do: on the host or the GPU."""
+
+    def run(self, plan: Plan, inputs: Inputs, tuning: Tuning, out: Array | None = None) -> Profiled:
+        """Pools arrays on the host, and times each stage."""
