@@ -12,7 +12,8 @@ import pytest
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.plan import plan
 from poolq_shared.pooling import Pooling
-from poolq_worker.engine.arrays import pool_array
+from poolq_shared.tensors import Inputs
+from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.cpu import CpuBackend, compiler, disk
 from poolq_worker.engine.cpu.choose import choose
 from poolq_worker.engine.cpu.kernels import LazyKernel
@@ -24,10 +25,11 @@ SCRIPT = """
 import sys, numpy as np
 from poolq_shared.plan import plan
 from poolq_shared.pooling import Pooling
-from poolq_worker.engine.arrays import pool_array
+from poolq_shared.tensors import Inputs
+from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.cpu import CpuBackend
 x = np.arange(660 * 550, dtype=np.float32).reshape(660, 550)
-y, name = pool_array(np, CpuBackend(), plan(Pooling("max", 2), x.shape, x.dtype), x)
+(y,), name = pool_arrays(np, CpuBackend(), plan(Pooling("max", 2), x.shape, x.dtype), Inputs(x))
 assert np.array_equal(y, x[1::2, 1::2])
 print(name, "numba" in sys.modules)
 """
@@ -41,7 +43,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def run(backend, x, pooling=HALVE, threads=1):
-    return pool_array(np, backend, plan(pooling, x.shape, x.dtype), x, threads=threads)
+    return pool_arrays(np, backend, plan(pooling, x.shape, x.dtype), Inputs(x), threads=threads)
 
 
 def spec_of(pooling, shape):
@@ -141,7 +143,7 @@ def test_the_cache_drops_the_entry_used_longest_ago(cache, monkeypatch):
 
 def halve_on_threads(_=None):
     x = np.arange(2**20, dtype=np.float32).reshape(1024, 1024)
-    np.testing.assert_array_equal(run(CpuBackend("always"), x, threads=2).output, x[1::2, 1::2])
+    np.testing.assert_array_equal(run(CpuBackend("always"), x, threads=2).arrays[0], x[1::2, 1::2])
 
 
 def test_callers_may_share_the_threads():

@@ -1,6 +1,7 @@
 """Powers, labels, left-out elements, indices and gradients, compiled and on NumPy."""
 
 import math
+import platform
 from dataclasses import replace
 
 import ml_dtypes
@@ -254,3 +255,11 @@ def test_opposite_overflows_do_not_make_a_nan():
     problem = problem_of("average", "float32", (1, [slide(4, 4)], 1))
     x = np.float32([3e38, 3e38, -3e38, -3e38]).reshape(problem.in_shape)
     assert run(CpuBackend("always"), problem, x)[0].item() == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere an overflow's NaN is NumPy's")
+def test_nans_in_the_input_cost_no_second_pass(monkeypatch):
+    problem, statuses, execute = problem_of("average", "float32", "stem"), [], backend._execute
+    monkeypatch.setattr(backend, "_execute", lambda *args: statuses.append(execute(*args)) or 0)
+    run(CpuBackend("always"), problem, np.full(problem.in_shape, np.nan, np.float32))
+    assert statuses == [0]
