@@ -9,6 +9,7 @@ from poolq.cli import options
 from poolq_shared.devices import parse_device
 from poolq_shared.launch import WORKER_COMMAND, WorkerSettings
 from poolq_shared.ledger.address import URL_VARIABLE, resolve_url
+from poolq_shared.ledger.fleet import DEFAULT_LEASE
 
 
 @click.command()
@@ -18,6 +19,13 @@ from poolq_shared.ledger.address import URL_VARIABLE, resolve_url
     type=click.IntRange(0, 1024),
     default=0,
     help="How many requests run at once. Default: the best for the device.",
+)
+@click.option(
+    "--lease",
+    type=click.FloatRange(0.2, 3600),
+    default=DEFAULT_LEASE,
+    show_default=True,
+    help="Seconds of silence after which its requests run elsewhere.",
 )
 @options.redis_option
 def worker(redis: str | None, **flags: Any) -> None:

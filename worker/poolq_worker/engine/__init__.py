@@ -1,7 +1,6 @@
 """Pools arrays on one device. It knows nothing of the queue."""
 
 from functools import cache
-from typing import Any, Protocol
 
 from poolq_shared.devices import CUPY_FIX, Device
 from poolq_shared.errors import NetworkNotLoaded
