@@ -1,6 +1,5 @@
-"""Every CUDA strategy against the NumPy back end."""
+"""The CUDA strategies that fold windows, against the NumPy back end."""
 
-import math
 from dataclasses import replace
 
 import ml_dtypes
@@ -8,119 +7,38 @@ import numpy as np
 import pytest
 
 from poolq_shared.dtypes import DTYPES, FLOATS, is_float
-from poolq_shared.errors import NetworkNotLoaded, ParameterMismatch
-from poolq_shared.geometry import Axis, adaptive_axis, sliding_axis
-from poolq_shared.problem import Problem
-from poolq_worker.engine.backend import Operands
+from poolq_shared.errors import NetworkNotLoaded
+from poolq_shared.geometry import adaptive_axis
 from poolq_worker.engine.cuda import columns, teams
 from poolq_worker.engine.cuda.recipe import Program, Target
 from poolq_worker.engine.cuda.strategies import choose
-from poolq_worker.engine.numpy import NumpyBackend
+from tests.gpu.harness import (
+    NUMBERS,
+    axis,
+    check,
+    check_backend,
+    indexed,
+    problem_of,
+    random_input,
+    random_problem,
+    run_backend,
+)
 
 gpu = pytest.mark.gpu
+either = pytest.mark.parametrize(
+    "strategy", [columns.recipe, teams.recipe], ids=["columns", "teams"]
+)
 MODES = ("max", "average", "average_inclusive")
-NUMBERS = [name for name in DTYPES if name != "bool"]
-POISON, GUARD = 0xA5, 64
-
-
-def axis(size, kernel, stride=None, pad=0, dilation=1):
-    return sliding_axis(size, kernel, stride or kernel, dilation, (pad, pad), False)
-
-
-def problem_of(mode, dtype, outer, axes, inner=1):
-    axes = (*[Axis()] * (3 - len(axes)), *axes)
-    return Problem(mode, DTYPES[dtype], DTYPES[dtype], outer, axes, inner)
-
-
-def random_axis(rng):
-    while True:
-        size = int(rng.choice([8, 16, 24, rng.integers(1, 30)]))
-        kernel, stride, dilation = (int(rng.integers(1, top)) for top in (6, 4, 3))
-        pad = tuple(int(side) for side in rng.integers(0, kernel + 1, 2))
-        try:
-            return sliding_axis(size, kernel, stride, dilation, pad, rng.random() < 0.5)
-        except ParameterMismatch:
-            continue
-
-
-def random_input(problem, seed=0):
-    """Integers over their whole range; floats with a few NaNs and infinities."""
-    rng, shape, dtype = np.random.default_rng(seed), problem.in_shape, problem.dtype
-    if dtype.kind == "b":
-        return rng.random(shape) < 0.1
-    if not is_float(dtype):
-        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
-    x = rng.standard_normal(shape)
-    if math.prod(problem.out_shape) > 100:
-        x.flat[rng.integers(0, x.size, 3)] = np.nan, np.inf, -np.inf
-    return x.astype(dtype)
-
-
-def on_gpu(run, problem, x, shift=0):
-    """Calls `run` with operands `shift` elements off alignment, between guards of poison."""
-    import cupy
-
-    start = GUARD + shift * x.itemsize
-    buffers, operands = [], []
-    for shape in (problem.in_shape, problem.out_shape):
-        buffers.append(cupy.full(start + math.prod(shape) * x.itemsize + GUARD, POISON, np.uint8))
-        operands.append(cupy.ndarray(shape, x.dtype, buffers[-1].data + start))
-    buffers[0][start:-GUARD].set(x.reshape(-1).view(np.uint8))
-    name = run(*operands)
-    written = buffers[1].get()
-    assert np.all(np.r_[written[:start], written[-GUARD:]] == POISON)
-    return name, written[start:-GUARD].view(x.dtype).reshape(problem.out_shape)
-
-
-def reference(problem, x):
-    y = np.empty(problem.out_shape, x.dtype)
-    NumpyBackend().run(replace(problem, dtype=x.dtype, out_dtype=x.dtype), Operands(x, y))
-    return y
-
-
-def assert_right(y, problem, x):
-    if not is_float(x.dtype):
-        np.testing.assert_array_equal(y, reference(problem, x))
-        return
-    info = ml_dtypes.finfo(x.dtype)
-    relative = {2: float(info.eps), 4: 1e-5, 8: 1e-12}[x.itemsize]
-    x, y = x.astype(np.float64), y.astype(np.float64)
-    expected = reference(problem, x)
-    exact = ~np.isfinite(expected) | (problem.mode == "max")
-    np.testing.assert_array_equal(y[exact], expected[exact])
-    allowed = relative * reference(problem, np.abs(x)) + float(info.smallest_subnormal)
-    assert np.all(np.abs(y[~exact] - expected[~exact]) <= allowed[~exact])
-
-
-def check(strategy, problem, x=None, shift=0, dedicated=False, processors=1):
-    """Runs one strategy, and returns its name. Few processors make for large patches."""
-    from poolq_worker.engine.cuda.launch import Launch
-
-    x = random_input(problem) if x is None else x
-    recipe = strategy.recipe(problem, Target(x.itemsize if shift else 16, processors, dedicated))
-    _, y = on_gpu(Launch(recipe, 0), problem, x, shift)
-    assert_right(y, problem, x)
-    return recipe.name
-
-
-def check_backend(problem, shift=0):
-    from poolq_worker.engine.cuda.backend import CudaBackend
-
-    x = random_input(problem)
-    name, y = on_gpu(lambda *xy: CudaBackend().run(problem, Operands(*xy)), problem, x, shift)
-    assert_right(y, problem, x)
-    return name
+FOLDS = (*MODES, "min", "sum", "lp", "gem")
+POWERS = (2.0, 3.0, 2.5, 0.25, 1.0, 40.0)
 
 
 @gpu
-@pytest.mark.parametrize("strategy", [columns, teams], ids=["columns", "teams"])
-@pytest.mark.parametrize("seed", range(48))
+@either
+@pytest.mark.parametrize("seed", range(60))
 def test_random_geometry_matches_numpy(strategy, seed):
     rng = np.random.default_rng(seed)
-    axes = [random_axis(rng) for _ in range(rng.integers(1, 4))]
-    inner = int(rng.choice([1, 1, 1, 2, 3, 4, 8, 21, 48]))
-    outer = 2 + 60_000 // (inner * math.prod(each.size for each in axes))
-    problem = problem_of(MODES[seed // 12 % 3], NUMBERS[seed % 12], outer, axes, inner)
+    problem = random_problem(rng, FOLDS[seed % 7], NUMBERS[seed % 12], p=rng.choice(POWERS))
     check(strategy, problem, shift=int(rng.random() < 0.25), dedicated=rng.random() < 0.25)
 
 
@@ -136,7 +54,7 @@ def test_random_geometry_matches_numpy(strategy, seed):
     ],
 )
 def test_wide_windows_match_numpy(mode, dtype, axes, inner):
-    check(columns, problem_of(mode, dtype, 40, axes, inner))
+    check(columns.recipe, problem_of(mode, dtype, 40, axes, inner))
 
 
 @gpu
@@ -155,7 +73,7 @@ def test_wide_windows_match_numpy(mode, dtype, axes, inner):
     ],
 )
 def test_backend_chooses_by_problem_at_any_alignment(name, problem, shift):
-    assert check_backend(problem, shift) == f"cuda.{name}"
+    assert check_backend(problem, shift=shift) == f"cuda.{name}"
 
 
 @gpu
@@ -175,9 +93,9 @@ def test_kernel_far_larger_than_the_input_reads_only_the_input(mode, dtype):
 
 
 @gpu
-@pytest.mark.parametrize("strategy", [columns, teams], ids=["columns", "teams"])
+@either
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("mode", ["max", "average"])
+@pytest.mark.parametrize("mode", ["min", "max", "average"])
 def test_extreme_floats_survive(mode, dtype, strategy):
     info = ml_dtypes.finfo(DTYPES[dtype])
     large = float(info.max) / (4 if dtype == "float64" else 1)
@@ -188,35 +106,112 @@ def test_extreme_floats_survive(mode, dtype, strategy):
 
 @gpu
 def test_bfloat16_mean_rounds_once():
-    from poolq_worker.engine.cuda.backend import CudaBackend
-
     # The mean lies above a tie by less than float32 can hold.
     problem = problem_of("average", "bfloat16", 1, [axis(4, 4)])
     x = np.array([4, 2**-6, 2**-30, 0], DTYPES["bfloat16"]).reshape(problem.in_shape)
-    _, y = on_gpu(lambda *xy: CudaBackend().run(problem, Operands(*xy)), problem, x)
-    assert float(y.item()) == 1 + 2**-7
+    assert float(run_backend(problem, x)[1].y.item()) == 1 + 2**-7
 
 
 @gpu
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_long_sum_does_not_drift(dtype):
     problem = problem_of("average", dtype, 1, [axis(3_000_001, 3_000_001)])
-    assert check(teams, problem, np.full(problem.in_shape, 0.1, dtype)) == "cuda.parts"
+    assert check(teams.recipe, problem, np.full(problem.in_shape, 0.1, dtype)) == "cuda.parts"
 
 
 @gpu
-@pytest.mark.parametrize("kernel", [2, 2**12, 2**28])
-def test_elements_past_2_to_the_31_are_reached(kernel):
-    import cupy
+@either
+@pytest.mark.parametrize("seed", range(21))
+def test_left_out_elements_match_numpy(strategy, seed):
+    rng = np.random.default_rng(seed)
+    problem = random_problem(rng, FOLDS[seed % 7], NUMBERS[-1 - seed % 12], p=rng.choice(POWERS))
+    x, mask = random_input(problem), None
+    if seed % 3 != 0:
+        problem = replace(problem, nodata=7)
+        x[x == -7] = x[rng.random(x.shape) < 0.5] = 7
+    if seed % 3 != 1:
+        problem = replace(problem, mask_inner=problem.inner if seed % 2 else 1)
+        mask = rng.choice(np.uint8([0, 0, 1, 128]), (*x.shape[:4], problem.mask_inner)).view(bool)
+    if is_float(x.dtype) and seed % 4:
+        problem = replace(problem, skip_nan=True)
+        x[rng.random(x.shape) < 0.3] = np.nan
+    check(strategy, problem, x, mask, shift=seed % 5 == 0)
 
-    from poolq_worker.engine.cuda.backend import CudaBackend
 
-    problem = problem_of("max", "uint8", 1, [axis(2**31 + 2**28, kernel)])
-    x, y = cupy.ones(problem.in_shape, np.uint8), cupy.zeros(problem.out_shape, np.uint8)
-    x.ravel()[-1:] = 7
-    CudaBackend().run(problem, Operands(x, y))
-    assert int(y.ravel()[-1]) == 7
-    assert int(cupy.count_nonzero(y == 1)) == y.size - 1
+@gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_nodata_of_zero_takes_both_zeros_and_no_denormal(dtype):
+    problem = problem_of("max", dtype, 1, [axis(4, 2)], nodata=0.0)
+    x = np.array([-0.0, -1, 2**-130, -1], dtype).reshape(problem.in_shape)
+    assert run_backend(problem, x)[1].y.ravel().tolist() == [-1, 2**-130]
+
+
+@gpu
+@either
+@pytest.mark.parametrize("seed", range(24))
+def test_indices_name_the_first_extreme_or_first_nan(strategy, seed):
+    rng = np.random.default_rng(seed)
+    kinds = [
+        ("mask", "uint8"),
+        ("image", "int64"),
+        ("image", "uint16"),
+        ("mask", "uint64"),
+        ("image", "uint32"),
+    ]
+    adaptive = strategy is teams.recipe and seed % 3 == 0
+    mode, dtype = ("max", "min")[seed // 12], NUMBERS[seed % 12]
+    problem = random_problem(rng, mode, dtype, adaptive, **indexed(*kinds[seed % 5]))
+    if is_float(problem.dtype):
+        tiny = float(ml_dtypes.finfo(problem.dtype).smallest_subnormal)
+        values = [0.0, -0.0, tiny, -tiny, np.inf, -np.inf, np.nan]
+        x = rng.choice(values, problem.in_shape, p=[0.3, 0.3, 0.1, 0.1, 0.05, 0.1, 0.05])
+    else:
+        x = rng.choice(
+            np.array([np.iinfo(dtype).min, 1, np.iinfo(dtype).max], dtype), problem.in_shape
+        )
+    check(strategy, problem, x.astype(dtype), shift=seed % 4 == 0, dedicated=seed % 7 == 0)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("mode", "fields"),
+    [
+        ("min", indexed("mask", "uint32")),
+        ("max", indexed("image", "int64")),
+        ("gem", {"p": 4.5, "skip_nan": True}),
+        ("average_inclusive", {"nodata": 0.0}),
+    ],
+)
+def test_split_windows_join_every_kind_of_state(mode, fields):
+    problem = problem_of(mode, "float32", 2, [axis(300, 200, 110, 10), axis(256, 256)], 4, **fields)
+    assert check_backend(problem, random_input(problem).round()) == "cuda.parts"
+
+
+@gpu
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("mode", ["lp", "gem"])
+@pytest.mark.parametrize("p", [0.01, 0.5, 2.0, 3.0, 10.0, 1e4, 1e308])
+def test_powers_stay_in_range_on_the_way(p, mode, dtype):
+    info = ml_dtypes.finfo(DTYPES[dtype])
+    large, tiny = float(info.max), float(info.smallest_subnormal)
+    pairs = [large / 2, 0, large / 8, -large / 16, 900 * tiny, 700 * tiny, 0, 0, 0.3, 0.7]
+    pairs += [np.inf, 1, -np.inf, large, np.nan, np.inf]
+    problem = problem_of(mode, dtype, 1, [axis(len(pairs), 2)], p=p)
+    check_backend(problem, np.array(pairs).astype(dtype).reshape(problem.in_shape))
+
+
+@gpu
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("p", [0.01, 0.7, 2.5, 3.0, 1e4])
+def test_norm_of_the_largest_number_is_finite(p, dtype):
+    problem, largest = (
+        problem_of("lp", dtype, 1, [axis(2, 2)], p=p),
+        ml_dtypes.finfo(DTYPES[dtype]).max,
+    )
+    _, found = run_backend(problem, np.array([largest, 0], dtype).reshape(problem.in_shape))
+    assert float(found.y.item()) == pytest.approx(
+        float(largest), rel=1e-12 if dtype == "float64" else 1e-5
+    )
 
 
 @gpu
@@ -229,9 +224,20 @@ def test_kernel_that_does_not_compile_is_network_not_loaded():
 
 
 @pytest.mark.parametrize("is_global", [False, True])
-def test_ragged_shapes_share_few_kernels(is_global):
-    programs = set()
+@pytest.mark.parametrize(
+    ("mode", "fields"),
+    [
+        ("max", {}),
+        ("gem", {}),
+        ("mode", {}),
+        ("min", indexed("image", "int64")),
+        ("average", {"backward": True}),
+    ],
+)
+def test_ragged_shapes_and_settings_share_few_kernels(mode, fields, is_global):
+    programs, dtype = set(), "int32" if mode == "mode" else "float32"
     for sizes in np.random.default_rng(0).integers(8, 600, (1000, 2)).tolist():
         axes = [axis(n, n) if is_global else axis(n, 3, 2, 1) for n in sizes]
-        programs.add(choose(problem_of("max", "float32", 64, axes), Target(16, 132, False)).program)
+        problem = problem_of(mode, dtype, 64, axes, p=3 + 1 / sizes[0], **fields)
+        programs.add(choose(problem, Target(16, 132, False)).program)
     assert len(programs) <= 20

@@ -1,4 +1,4 @@
-"""Runs a problem on the current GPU and stream, without waiting for it."""
+"""Runs a problem on the current GPU and stream. Only a check of indices waits for it."""
 
 import os
 from functools import lru_cache
@@ -27,10 +27,14 @@ class CudaBackend:
         self._runner = lru_cache(maxsize=_PROBLEMS)(_Runner)
 
     def run(self, problem: Problem, operands: Operands, threads: int = 1) -> str:
-        x, y = operands.x, operands.y
+        x, y, _, indices = operands
+        # A mask is read by the byte, so its address does not matter.
         addresses = x.data.ptr | y.data.ptr | _MAX_ALIGNMENT
-        launch = self._runner(problem, x.data.device_id, addresses & -addresses).launch(x.nbytes)
-        launch(x, y)
+        if indices is not None:
+            addresses |= indices.data.ptr
+        runner = self._runner(problem, x.data.device_id, addresses & -addresses)
+        launch = runner.launch((y if problem.backward else x).nbytes)
+        launch(operands)
         return launch.name
 
 

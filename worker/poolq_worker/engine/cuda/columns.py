@@ -1,14 +1,13 @@
 """The strategy for small sliding windows: kernels/columns.cu."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
-from poolq_shared.geometry import Axis
 from poolq_shared.problem import Problem
-from poolq_worker.engine.cuda.recipe import Program, Recipe, Step, Target
+from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import reducer_for
-from poolq_worker.engine.cuda.sizes import Divisor, divide_up, write_sizes
+from poolq_worker.engine.cuda.reshaping import FLAT_CHANNELS, with_rows
+from poolq_worker.engine.cuda.sizes import Divisor, divide_up, is_even
 
 _BLOCK = 128
 # The longest window whose rows are unrolled.
@@ -17,8 +16,6 @@ _MAX_EXTENT = 32
 _MAX_PATCH = 512
 # Disjoint windows share no work, so past this length a team reads them as quickly.
 _MAX_DISJOINT = 8
-# Up to this many channels, one thread takes them all, and packs run across elements.
-_FLAT_CHANNELS = 4
 # The bytes of states that one thread may hold, well within its 255 registers.
 _STATE_BYTES = 512
 # The bytes that a thread should have in flight to hide the latency of memory.
@@ -48,7 +45,7 @@ def fits(problem: Problem) -> bool:
 
 
 def recipe(problem: Problem, target: Target) -> Recipe:
-    problem = _with_rows(problem)
+    problem = with_rows(problem)
     d, h, w = problem.axes
     reducer = reducer_for(problem)
     across = _across(problem, target, reducer.state_bytes)
@@ -57,9 +54,7 @@ def recipe(problem: Problem, target: Target) -> Recipe:
     rows = _rows(problem, target, across, reducer.state_bytes, lines)
     groups.append(divide_up(h.out, rows))
     threads = lines * groups[-1]
-    sizes = write_sizes(problem, [threads, *map(Divisor, groups)], target.dedicated)
     constants: dict[str, int | str] = {
-        **sizes.constants,
         "REDUCER": reducer.type,
         "BLOCK": _BLOCK,
         "KERNEL_D": d.kernel,
@@ -70,34 +65,18 @@ def recipe(problem: Problem, target: Target) -> Recipe:
         "DILATION_H": h.dilation,
         "DILATION_W": w.dilation,
         "BEFORE_W": w.before,
-        "EVEN": int(all(_even(axis, reducer.counts_padding) for axis in problem.axes)),
-        "FLAT": int(problem.inner <= _FLAT_CHANNELS),
-        "ROLLED": int(_patch(problem, across, rows) > _MAX_PATCH),
+        "EVEN": int(is_even(problem, reducer.counts_padding)),
+        "FLAT": int(problem.inner <= FLAT_CHANNELS),
+        "ROLLED": int(_patch(problem, across, rows) * reducer.effort > _MAX_PATCH),
         "ROWS": rows,
         "COLUMNS": across.columns,
         "CHANNELS": across.channels,
         "PACK": across.pack,
         "OUT_PACK": across.out_pack,
     }
-    program = Program("columns.cu", tuple(constants.items()))
+    code = build("columns.cu", problem, target, [threads, *map(Divisor, groups)], constants)
     step = Step("columns", (divide_up(threads, _BLOCK),), (_BLOCK,))
-    return Recipe("cuda.columns", program, sizes.argument, (step,))
-
-
-def _with_rows(problem: Problem) -> Problem:
-    """Gives a 1-D problem rows: its own elements if they are wide, or else its signals."""
-    d, h, w = problem.axes
-    if (d, h) != (Axis(), Axis()):
-        return problem
-    if problem.inner > _FLAT_CHANNELS:
-        return replace(problem, axes=(d, w, h))
-    return replace(problem, outer=1, axes=(d, Axis(problem.outer, problem.outer), w))
-
-
-def _even(axis: Axis, counts_padding: bool) -> bool:
-    if not counts_padding:
-        return not axis.clipped
-    return (axis.out - 1) * axis.stride + axis.extent <= axis.before + axis.size + axis.after
+    return Recipe("cuda.columns", *code, (step,))
 
 
 def _patch(problem: Problem, across: _Across, rows: int) -> int:
@@ -110,8 +89,8 @@ def _patch(problem: Problem, across: _Across, rows: int) -> int:
 def _across(problem: Problem, target: Target, state_bytes: int) -> _Across:
     _, h, w = problem.axes
     inner, itemsize = problem.inner, problem.dtype.itemsize
-    flat = inner <= _FLAT_CHANNELS
-    widest = target.alignment // itemsize
+    flat = inner <= FLAT_CHANNELS
+    widest = target.widest(problem.dtype)
     room = min(16, _STATE_BYTES // (state_bytes * min(8, h.kernel + 1)))
     if flat:
         channels, pack = inner, math.gcd(w.size * inner, widest)

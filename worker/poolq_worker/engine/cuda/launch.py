@@ -1,11 +1,13 @@
 """`Launch`: a recipe compiled and loaded on the current device."""
 
+import ctypes
 from functools import lru_cache
 from typing import Any
 
 import cupy
 
-from poolq_shared.errors import NetworkNotLoaded
+from poolq_shared.errors import NetworkNotLoaded, OutOfBounds
+from poolq_worker.engine.backend import STRAY_INDEX, Operands
 from poolq_worker.engine.cuda.recipe import Program, Recipe
 
 _OPTIONS = ("--std=c++17", "--device-int128")
@@ -16,21 +18,32 @@ _PROGRAMS = 512
 class Launch:
     def __init__(self, recipe: Recipe, device: int) -> None:
         self.name = recipe.name
-        self._sizes = recipe.sizes
-        self._scratch_bytes = recipe.scratch_bytes
+        self._recipe = recipe
         self._steps = [
-            (_kernel(recipe.program, step.kernel, device), step.grid, step.block)
-            for step in recipe.steps
+            (_kernel(recipe.program, step.kernel, device), step) for step in recipe.steps
         ]
 
-    def __call__(self, x: Any, y: Any) -> None:
-        """Queues the kernels on the current stream."""
-        arguments: tuple[Any, ...] = (x, y, self._sizes)
-        if self._scratch_bytes is not None:
+    def __call__(self, operands: Operands) -> None:
+        """Queues the kernels on the current stream, and waits only if they check indices."""
+        if not self._recipe.finds_strays:
             # CuPy's pool reuses freed memory only on the same stream, so after these kernels.
-            arguments += (cupy.cuda.alloc(self._scratch_bytes) if self._scratch_bytes else 0,)
-        for kernel, grid, block in self._steps:
-            kernel(grid, block, arguments)
+            size = self._recipe.scratch_bytes
+            self._queue(operands, cupy.cuda.alloc(size) if size else 0)
+            return
+        # The device writes straight to pinned memory, so good indices cost no copy either way.
+        memory = cupy.cuda.alloc_pinned_memory(4)
+        flag = ctypes.c_int32.from_address(memory.ptr)
+        flag.value = 0
+        self._queue(operands, memory.ptr)
+        cupy.cuda.get_current_stream().synchronize()
+        if flag.value:
+            raise OutOfBounds(STRAY_INDEX)
+
+    def _queue(self, operands: Operands, scratch: Any) -> None:
+        pointers = [0 if array is None else array for array in operands]
+        arguments = (*pointers, scratch, *self._recipe.arguments)
+        for kernel, step in self._steps:
+            kernel(step.grid, step.block, arguments, shared_mem=step.shared_bytes)
 
 
 @lru_cache(maxsize=_PROGRAMS)

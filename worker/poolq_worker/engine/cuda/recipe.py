@@ -5,9 +5,21 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from poolq_shared.dtypes import Array
+from poolq_shared.dtypes import Array, DType
+from poolq_shared.problem import Problem
+from poolq_worker.engine.cuda.context import context_constants, write_settings
+from poolq_worker.engine.cuda.sizes import Divisor, write_sizes
 
-_HEADERS = ("numbers.cuh", "reducers.cuh", "packs.cuh", "geometry.cuh")
+_HEADERS = (
+    "numbers.cuh",
+    "packs.cuh",
+    "geometry.cuh",
+    "context.cuh",
+    "reducers.cuh",
+    "powers.cuh",
+    "outputs.cuh",
+    "gradients.cuh",
+)
 
 Dimensions = tuple[int, ...]
 
@@ -18,6 +30,10 @@ class Target(NamedTuple):
     alignment: int  # A power of two, up to 16, that divides the address of every operand.
     processors: int
     dedicated: bool  # Whether the kernel will serve this problem alone, with constant sizes.
+
+    def widest(self, dtype: DType) -> int:
+        """The elements that one instruction can move."""
+        return max(1, self.alignment // dtype.itemsize)
 
 
 class Program(NamedTuple):
@@ -35,17 +51,37 @@ class Step(NamedTuple):
     kernel: str
     grid: Dimensions
     block: Dimensions
+    shared_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    """Each step is called with the input, the output, `sizes` and, unless None, the scratch."""
+    """Each step is called with the operands, the scratch and then `arguments`."""
 
     name: str
     program: Program
-    sizes: Array
+    arguments: tuple[Array, Array]  # The sizes and the settings.
     steps: tuple[Step, ...]
-    scratch_bytes: int | None = None
+    scratch_bytes: int = 0
+    finds_strays: bool = False  # Whether the scratch is instead a flag for a stray index.
+
+
+def build(
+    file: str,
+    problem: Problem,
+    target: Target,
+    fields: list[int | Divisor],
+    constants: dict[str, int | str],
+) -> tuple[Program, tuple[Array, Array]]:
+    """A recipe's program and arguments, from the file's own `fields` of sizes and `constants`."""
+    sizes = write_sizes(problem, fields, target.dedicated)
+    every = {
+        "ALIGNMENT": target.alignment,
+        **sizes.constants,
+        **context_constants(problem),
+        **constants,
+    }
+    return Program(file, tuple(every.items())), (sizes.argument, write_settings(problem))
 
 
 @cache

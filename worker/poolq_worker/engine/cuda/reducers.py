@@ -6,44 +6,89 @@ from typing import NamedTuple
 
 from poolq_shared.dtypes import NAMES, is_float
 from poolq_shared.problem import Problem
-from poolq_worker.engine.cuda.sizes import most_inside
+from poolq_worker.engine.cuda.sizes import divide_up, index_bits, most_inside
 
 # A float32 sum of this many float16 values errs by under an eighth of a float16's last place.
-_FLOAT32_TAPS = 1024
+_FLOAT32_TERMS = 1024
+# The root multiplies a power's error by 1 / p, so a lower p needs float64's precision.
+_ROUGH_P = 0.5
 
 
 class Reducer(NamedTuple):
     type: str
     state_bytes: int
     counts_padding: bool = False
+    effort: int = 1  # The code for one element, as a multiple of a plain max's.
 
 
 def reducer_for(problem: Problem) -> Reducer:
-    return _REDUCERS[problem.mode](problem)
+    reducer = _REDUCERS[problem.mode](problem)
+    return _keeping(problem, reducer) if problem.leaves_out else reducer
 
 
-def _max(problem: Problem) -> Reducer:
-    element = "uint8" if problem.dtype.kind == "b" else NAMES[problem.dtype]
-    return Reducer(f"Max<{element}>", max(4, problem.dtype.itemsize))
+def _keeping(problem: Problem, inner: Reducer) -> Reducer:
+    tally = 4 if _elements(problem) < 2**32 else 8
+    alignment = max(tally, inner.state_bytes)
+    size = divide_up(inner.state_bytes + 2 * tally, alignment) * alignment
+    name = f"Keeping<{inner.type}, uint{8 * tally}>"
+    return Reducer(name, size, inner.counts_padding, inner.effort + 1)
+
+
+def _elements(problem: Problem) -> int:
+    return math.prod(map(most_inside, problem.axes))
+
+
+def float_bits(problem: Problem, terms: int) -> int:
+    """The width of the floats in which to add so many terms."""
+    # Even a short float32 sum of float32 or bfloat16 values can overflow where the result fits.
+    return 32 if NAMES[problem.dtype] == "float16" and terms <= _FLOAT32_TERMS else 64
+
+
+def _extreme(problem: Problem) -> Reducer:
+    is_max, size = problem.mode == "max", max(4, problem.dtype.itemsize)
+    if problem.index_mode is None:
+        return Reducer(f"Extreme<{is_max:d}>", size)
+    size = 2 * max(size, index_bits(problem) // 8)
+    return Reducer(f"FirstExtreme<In, {is_max:d}>", size, effort=3)
+
+
+def _sum(problem: Problem) -> Reducer:
+    if is_float(problem.dtype):
+        bits = float_bits(problem, _elements(problem))
+        return Reducer(f"Sum<float{bits}>", bits // 8)
+    if _elements(problem) << 8 * problem.dtype.itemsize < 2**31:
+        return Reducer("Sum<int32>", 4)
+    return Reducer("Sum<uint64>", 8)
+
+
+def _power(problem: Problem) -> Reducer:
+    p, is_gem = problem.p, problem.mode == "gem"
+    counter = "uint32" if _elements(problem) < 2**32 else "float64"
+    narrow = problem.out_dtype.itemsize < 8
+    if narrow and p in (1, 2, 3):
+        return Reducer(f"SmallPower<{is_gem:d}, {counter}, {p:.0f}>", 8, effort=2)
+    return Reducer(f"Power<{is_gem:d}, {counter}, {narrow and p >= _ROUGH_P:d}>", 16, effort=8)
 
 
 def _average(problem: Problem) -> Reducer:
-    element, inclusive = NAMES[problem.dtype], problem.mode == "average_inclusive"
-    elements = math.prod(map(most_inside, problem.axes))
+    elements, inclusive = _elements(problem), problem.mode == "average_inclusive"
     count = math.prod(axis.kernel for axis in problem.axes) if inclusive else elements
     if is_float(problem.dtype):
-        # Even a short float32 sum of float32 or bfloat16 values can overflow where the mean fits.
-        bits = 32 if element == "float16" and count <= _FLOAT32_TAPS else 64
+        bits = float_bits(problem, count)
         total, divisor = f"float{bits}", "uint32" if count < 2**32 else "float64"
     else:
         largest = max(elements << 8 * problem.dtype.itemsize, 2 * count)
         bits = next(bits for bits in (32, 64, 128) if largest < 2**bits)
         total, divisor = f"{'u' if problem.dtype.kind == 'u' else ''}int{bits}", f"uint{bits}"
-    return Reducer(f"Average<{element}, {total}, {divisor}, {inclusive:d}>", bits // 8, inclusive)
+    return Reducer(f"Average<{total}, {divisor}, {inclusive:d}>", bits // 8, inclusive)
 
 
 _REDUCERS: dict[str, Callable[[Problem], Reducer]] = {
-    "max": _max,
+    "max": _extreme,
+    "min": _extreme,
+    "sum": _sum,
+    "lp": _power,
+    "gem": _power,
     "average": _average,
     "average_inclusive": _average,
 }

@@ -22,7 +22,7 @@ class Divisor(NamedTuple):
 
 class Sizes(NamedTuple):
     argument: Array  # One opaque element, which CuPy passes by value; named fields slow each call.
-    constants: dict[str, str]
+    constants: dict[str, int | str]
 
 
 def divide_up(n: int, d: int) -> int:
@@ -34,13 +34,31 @@ def most_inside(axis: Axis) -> int:
     return min(axis.kernel, divide_up(axis.size, axis.dilation))
 
 
+def is_even(problem: Problem, counts_padding: bool) -> bool:
+    """Whether every window counts all its taps."""
+    if any(axis.adaptive for axis in problem.axes):
+        return False
+    if not counts_padding:
+        return not any(axis.clipped for axis in problem.axes)
+    return all(
+        (a.out - 1) * a.stride + a.extent <= a.before + a.size + a.after for a in problem.axes
+    )
+
+
+def index_bits(problem: Problem) -> int:
+    return 32 if _reach(problem) < _NARROW_REACH else 64
+
+
 def write_sizes(problem: Problem, fields: list[int | Divisor], dedicated: bool) -> Sizes:
     """A kernel's `Sizes`: the three axes, `inner`, and then its own `fields`."""
-    bits = 32 if _reach(problem) < _NARROW_REACH else 64
+    bits = index_bits(problem)
     every = [field for axis in problem.axes for field in _axis_fields(axis)]
-    words = [word for field in (*every, problem.inner, *fields) for word in _words(field, bits)]
+    every += (Divisor(problem.inner), *fields)
+    words = [word for field in every for word in _words(field, bits)]
     array = np.array(words, f"uint{bits}").view(f"int{bits}")
-    constants = {"INDEX": f"int{bits}"}
+    d, h, _ = problem.axes
+    rank = 3 if d != Axis() else 2 if h != Axis() else 1
+    constants: dict[str, int | str] = {"INDEX": f"int{bits}", "RANK": rank}
     if dedicated:
         constants["SIZES"] = ", ".join(map(str, array.tolist()))
     return Sizes(array.view(f"V{array.nbytes}"), constants)
@@ -51,12 +69,13 @@ def _reach(problem: Problem) -> int:
     spans = (a.size + a.before + a.after + a.stride + a.dilation for a in problem.axes[:2])
     w = problem.axes[2]
     row = (w.size + w.before + w.after + w.stride + w.dilation) * problem.inner
-    squares = (axis.out**2 for axis in problem.axes if axis.adaptive)
+    squares = (a.out * max(a.out, a.size * problem.backward) for a in problem.axes if a.adaptive)
     return max(math.prod(problem.in_shape), math.prod(problem.out_shape), row, *spans, *squares)
 
 
 def _axis_fields(axis: Axis) -> Iterator[int | Divisor]:
-    yield from (axis.size, Divisor(axis.out), axis.kernel, axis.stride, Divisor(axis.dilation))
+    yield from (Divisor(axis.size), Divisor(axis.out), axis.kernel)
+    yield from (Divisor(axis.stride), Divisor(axis.dilation))
     yield from (axis.before, axis.after, int(axis.adaptive))
 
 

@@ -3,7 +3,7 @@
 import math
 
 from poolq_shared.problem import Problem
-from poolq_worker.engine.cuda import columns, teams
+from poolq_worker.engine.cuda import columns, gradients, labels, teams
 from poolq_worker.engine.cuda.recipe import Recipe, Target
 
 # Below this many taps in all, any kernel ends within the time of a launch, so the one that every
@@ -13,6 +13,13 @@ _FEW_TAPS = 2**20
 
 def choose(problem: Problem, target: Target) -> Recipe:
     taps = math.prod(problem.out_shape) * math.prod(axis.kernel for axis in problem.axes)
-    if taps >= _FEW_TAPS and columns.fits(problem):
+    many = taps >= _FEW_TAPS
+    if problem.backward:
+        unrolled = many and gradients.fits_patches(problem, target)
+        return (gradients.patches if unrolled else gradients.elements)(problem, target)
+    if problem.mode == "mode":
+        unrolled = many and labels.fits_votes(problem)
+        return (labels.votes if unrolled else labels.census)(problem, target)
+    if many and columns.fits(problem):
         return columns.recipe(problem, target)
     return teams.recipe(problem, target)

@@ -4,13 +4,12 @@
 """
 
 import math
-from dataclasses import replace
 
-from poolq_shared.geometry import Axis
 from poolq_shared.problem import Problem
-from poolq_worker.engine.cuda.recipe import Program, Recipe, Step, Target
+from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import reducer_for
-from poolq_worker.engine.cuda.sizes import Divisor, divide_up, most_inside, write_sizes
+from poolq_worker.engine.cuda.reshaping import flattened
+from poolq_worker.engine.cuda.sizes import Divisor, divide_up, most_inside
 
 _BLOCK = 256
 _WARP = 32
@@ -27,19 +26,20 @@ _LONGEST_CHAIN = 4096
 # Threads for each processor: enough waves that the last, part-filled one matters little.
 _BUSY_THREADS = 4096
 # The widest pack whose states fit the 48 KB of shared memory with room for several blocks.
-_MAX_CHANNELS = 8
+_MAX_CHANNELS, _STATE_BYTES = 8, 128
 
 
 def recipe(problem: Problem, target: Target) -> Recipe:
+    problem = flattened(problem)
     reducer = reducer_for(problem)
-    problem = _flattened(problem)
     d, h, w = problem.axes
-    widest = target.alignment // problem.dtype.itemsize
+    widest = target.widest(problem.dtype)
     along = problem.inner == 1 and w.dilation == 1 and not w.adaptive
     if along:
         pack = math.gcd(widest, w.size, w.kernel, w.before, w.stride if w.out > 1 else 0)
     else:
-        pack = math.gcd(widest, problem.inner, _MAX_CHANNELS)
+        room = min(_MAX_CHANNELS, _STATE_BYTES // reducer.state_bytes)
+        pack = math.gcd(widest, problem.inner, 1 << room.bit_length() - 1)
     taps_w = most_inside(w) // (pack if along else 1)
     taps = most_inside(d) * most_inside(h) * taps_w
     windows = problem.outer * d.out * h.out * w.out
@@ -47,46 +47,30 @@ def recipe(problem: Problem, target: Target) -> Recipe:
     channel_blocks = divide_up(packs, _WARP)
     width = divide_up(packs, channel_blocks)
     batch = min(_MAX_BATCH, _FLIGHT_BYTES // (pack * problem.dtype.itemsize))
-    if taps < 2 * batch:
+    if taps < 2 * batch or reducer.effort > 2:
         batch = _MIN_BATCH
     spare = _BUSY_THREADS * target.processors // (windows * packs)
     team, parts = _share(taps, taps_w, width, batch, spare)
     depth = min(_BLOCK // (width * team), _MAX_WINDOWS)
 
     divisors = map(Divisor, (channel_blocks, most_inside(h), taps_w))
-    sizes = write_sizes(problem, [windows, taps, team, parts, *divisors], target.dedicated)
     constants: dict[str, int | str] = {
-        **sizes.constants,
         "REDUCER": reducer.type,
         "BLOCK": _BLOCK,
         "BATCH": batch,
-        "RANK": 3 if d != Axis() else 2 if h != Axis() else 1,
         "ALONG": int(along),
         "PACK": pack,
     }
-    program = Program("teams.cu", tuple(constants.items()))
+    code = build("teams.cu", problem, target, [windows, taps, team, parts, *divisors], constants)
     grid = (divide_up(windows, depth) * channel_blocks, parts)
     step = Step("teams", grid, (width, team, depth))
     if parts == 1:
         name = "cuda.teams" if team > 1 else "cuda.windows"
-        return Recipe(name, program, sizes.argument, (step,), 0)
+        return Recipe(name, *code, (step,))
     outputs = windows * problem.inner
     join = Step("join", (outputs,), (1, min(_BLOCK, 1 << (parts - 1).bit_length())))
     scratch = outputs * parts * reducer.state_bytes
-    return Recipe("cuda.parts", program, sizes.argument, (step, join), scratch)
-
-
-def _flattened(problem: Problem) -> Problem:
-    """Joins W to H while a window takes whole rows, so that a global pooling has one axis."""
-    d, h, w = problem.axes
-    for _ in range(2):
-        whole = w.out == 1 and w.kernel == w.size and w.dilation == 1 and not w.clipped
-        if not whole or h.adaptive or h.dilation > 1:
-            break
-        n = w.size
-        w = Axis(h.size * n, h.out, h.kernel * n, h.stride * n, 1, h.before * n, h.after * n)
-        d, h = Axis(), d
-    return replace(problem, axes=(d, h, w))
+    return Recipe("cuda.parts", *code, (step, join), scratch)
 
 
 def _share(taps: int, taps_w: int, width: int, batch: int, spare: int) -> tuple[int, int]:

@@ -6,12 +6,9 @@
 
 using Reducer = REDUCER;
 using State = Reducer::State;
-using In = Reducer::In;
-using Out = Reducer::Out;
 
-struct Sizes {
-    Axis d, h, w;
-    Index inner, threads;
+struct Sizes : Shape {
+    Index threads;
     Divisor channel_groups, column_groups, row_groups;
 };
 
@@ -44,7 +41,7 @@ template <int KERNEL, int DILATION, int PITCH> INLINE State fold(const State* li
 // Reduces the row at `row` across. Loads are clamped, not skipped, so that no branch parts them
 // and all are in flight together.
 INLINE void reduce_row(
-    const In* x, Index row, Index offset, Index length, Index inner, bool real, State* across
+    const Context& c, Index row, Index offset, Index length, Index inner, bool real, State* across
 ) {
     State line[PACKS * PACK];
 #pragma unroll
@@ -52,10 +49,10 @@ INLINE void reduce_row(
         const Index wanted = offset + (p - PACKS_BEFORE) * (FLAT ? PACK : inner);
         const bool inside = wanted >= 0 && wanted < length;
         const Index at = row + max(Index(0), min(wanted, length - PACK));
-        const auto pack = Pack<In, PACK>::load(x + at);
+        const auto pack = Pack<In, PACK>::load(c.x + at);
 #pragma unroll
         for (int i = 0; i < PACK; ++i) {
-            const State state = Reducer::step(pack.values[i], at + i);
+            const State state = Reducer::step(c, pack.values[i], at + i);
             line[p * PACK + i] = inside ? state : Reducer::start();
         }
     }
@@ -107,31 +104,31 @@ template <int KERNEL> INLINE Reducer::Count counted(const Axis& axis, Index i) {
     return EVEN ? KERNEL : axis.sliding(min(i, axis.out.value - 1)).counted<Reducer>();
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
-columns(const In* __restrict__ x, Out* __restrict__ y, const Sizes given) {
+extern "C" __global__ void __launch_bounds__(BLOCK) columns(PARAMETERS) {
     const Sizes s = known(given);
+    const Context c{s, x, y, mask, indices, settings};
     Index n = Index(blockIdx.x) * BLOCK + threadIdx.x;
     if (n >= s.threads) return;
-    const Index inner = FLAT ? CHANNELS : s.inner;
+    const Index inner = FLAT ? CHANNELS : s.inner.value;
     const Index channel = FLAT ? 0 : s.channel_groups.peel(n) * CHANNELS;
     const Index ow = s.column_groups.peel(n) * COLUMNS;
     const Index oh = s.row_groups.peel(n) * ROWS;
     const Index out_plane = n;
     const Index od = s.d.out.peel(n);
 
-    const Index length = s.w.size * inner;
+    const Index length = s.w.size.value * inner;
     const Index offset = ow * STRIDE_W * inner + channel;
     State states[ROWS][WIDTH];
 #pragma unroll UNROLL_D
     for (int t = 0; t < KERNEL_D; ++t) {
-        const Index d = od * s.d.stride - s.d.before + t * s.d.dilation.value;
-        const Index near_d = max(Index(0), min(d, s.d.size - 1));
-        const Index plane = (n * s.d.size + near_d) * s.h.size;
+        const Index d = od * s.d.stride.value - s.d.before + t * s.d.dilation.value;
+        const Index near_d = max(Index(0), min(d, s.d.size.value - 1));
+        const Index plane = (n * s.d.size.value + near_d) * s.h.size.value;
         const auto read_row = [&](int r, State* across) {
             const Index h = oh * STRIDE_H - s.h.before + r;
-            const Index near_h = max(Index(0), min(h, s.h.size - 1));
+            const Index near_h = max(Index(0), min(h, s.h.size.value - 1));
             const bool real = h == near_h && (KERNEL_D == 1 || d == near_d);
-            reduce_row(x, (plane + near_h) * length, offset, length, inner, real, across);
+            reduce_row(c, (plane + near_h) * length, offset, length, inner, real, across);
         };
         if constexpr (ROLLED) reduce_down_rolled(read_row, t == 0, states);
         else reduce_down(read_row, t == 0, states);
@@ -144,15 +141,11 @@ columns(const In* __restrict__ x, Out* __restrict__ y, const Sizes given) {
         const Index row = (out_plane * s.h.out.value + oh + r) * out_length;
 #pragma unroll
         for (int p = 0; p < WIDTH / OUT_PACK; ++p) {
-            Pack<Out, OUT_PACK> pack;
-#pragma unroll
-            for (int i = 0; i < OUT_PACK; ++i) {
-                const int e = p * OUT_PACK + i;
-                const auto across = counted<KERNEL_W>(s.w, ow + e / CHANNELS);
-                pack.values[i] = Reducer::finish(states[r][e], count * across);
-            }
             const Index at = ow * inner + channel + p * (FLAT ? OUT_PACK : inner);
-            if (oh + r < s.h.out.value && at < out_length) pack.store(y + row + at);
+            if (oh + r >= s.h.out.value || at >= out_length) continue;
+            write<Reducer, OUT_PACK>(c, row + at, states[r] + p * OUT_PACK, [&](int i) {
+                return count * counted<KERNEL_W>(s.w, ow + (p * OUT_PACK + i) / CHANNELS);
+            });
         }
     }
 }

@@ -76,11 +76,52 @@ INLINE float greater(float a, float b) {
     return most;
 }
 
+template <class T> INLINE T lesser(T a, T b) { return a < b || a != a ? a : b; }
+INLINE float lesser(float a, float b) {
+    float least;
+#if __CUDA_ARCH__ >= 800
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(least) : "f"(a), "f"(b));
+#else
+    asm("min.f32 %0, %1, %2;" : "=f"(least) : "f"(a), "f"(b));
+    least = a != a ? a : b != b ? b : least;
+#endif
+    return least;
+}
+
+INLINE double add(double a, double b) { return a + b; }
+INLINE float add(float a, float b) {
+    float sum;
+    asm("add.rn.f32 %0, %1, %2;" : "=f"(sum) : "f"(a), "f"(b));
+    return sum;
+}
+
+INLINE double multiply(double a, double b) { return a * b; }
+INLINE float multiply(float a, float b) {
+    float product;
+    asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
+    return product;
+}
+
+// An integer that compares as the number does, with zeros of either sign equal. Not for NaN.
+template <class T> INLINE T ordinal(T value) { return value; }
+INLINE int32 ordinal(float value) {
+    const int32 bits = __float_as_int(value);
+    return bits < 0 ? -(bits & 0x7fffffff) : bits;
+}
+INLINE int64 ordinal(double value) {
+    const int64 bits = __double_as_longlong(value);
+    return bits < 0 ? -(bits & 0x7fffffffffffffff) : bits;
+}
+
 template <class T> INLINE T lowest() {
     return T(-1) < T(0) ? T(1ull << (8 * sizeof(T) - 1)) : T(0);
 }
 template <> INLINE float lowest() { return __uint_as_float(0xff800000); }
 template <> INLINE double lowest() { return __longlong_as_double(0xfff0000000000000); }
+
+template <class T> INLINE T highest() { return ~lowest<T>(); }
+template <> INLINE float highest() { return __uint_as_float(0x7f800000); }
+template <> INLINE double highest() { return __longlong_as_double(0x7ff0000000000000); }
 
 // The mean of integers: exact, and rounded half to even.
 template <class T, class Sum, class Count> INLINE T mean(Sum sum, Count count) {

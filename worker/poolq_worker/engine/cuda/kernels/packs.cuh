@@ -1,4 +1,5 @@
-// Neighbouring elements that move in one instruction. A pack's address is a multiple of its size.
+// Neighbouring elements that move together, in the widest words that ALIGNMENT allows. A pack lies
+// a multiple of its length into its array.
 
 template <int BYTES> struct Word;
 template <> struct Word<1> { using Type = uint8; };
@@ -8,19 +9,25 @@ template <> struct Word<8> { using Type = uint2; };
 template <> struct Word<16> { using Type = uint4; };
 
 template <class T, int N> struct Pack {
-    using Bits = typename Word<sizeof(T) * N>::Type;
+    static constexpr int BYTES = sizeof(T) * N;
+    static constexpr int WIDEST = ALIGNMENT > sizeof(T) ? ALIGNMENT : sizeof(T);
+    using Bits = typename Word<(BYTES < WIDEST ? BYTES : WIDEST)>::Type;
+    static constexpr int WORDS = BYTES / sizeof(Bits);
     T values[N];
 
     static INLINE Pack load(const T* from) {
-        const Bits bits = __ldg(reinterpret_cast<const Bits*>(from));
+        Bits words[WORDS];
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) words[i] = __ldg(reinterpret_cast<const Bits*>(from) + i);
         Pack pack;
-        memcpy(&pack, &bits, sizeof bits);
+        memcpy(&pack, words, BYTES);
         return pack;
     }
 
     INLINE void store(T* to) const {
-        Bits bits;
-        memcpy(&bits, this, sizeof bits);
-        *reinterpret_cast<Bits*>(to) = bits;
+        Bits words[WORDS];
+        memcpy(words, this, BYTES);
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) reinterpret_cast<Bits*>(to)[i] = words[i];
     }
 };

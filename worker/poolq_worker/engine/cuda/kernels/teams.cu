@@ -6,40 +6,21 @@
 
 using Reducer = REDUCER;
 using State = Reducer::State;
-using In = Reducer::In;
-using Out = Reducer::Out;
 
-struct Sizes {
-    Axis d, h, w;
-    Index inner, windows, taps, team, parts;
+struct Sizes : Shape {
+    Index windows, taps, team, parts;
     Divisor channel_blocks, taps_h, taps_w;
 };
 
 constexpr int CHANNELS = ALONG ? 1 : PACK;
 
-struct Box {
-    Index outer;
-    Window d, h, w;
-
-    INLINE Box(const Sizes& s, Index n) {
-        w = s.w.window(s.w.out.peel(n));
-        h = RANK > 1 ? s.h.window(s.h.out.peel(n)) : Window{0, 1, 1};
-        d = RANK > 2 ? s.d.window(s.d.out.peel(n)) : Window{0, 1, 1};
-        outer = n;
-    }
-
-    INLINE Reducer::Count count() const {
-        return d.counted<Reducer>() * h.counted<Reducer>() * w.counted<Reducer>();
-    }
-};
-
 // Merges this thread's taps of a window into `states`, with BATCH loads in flight at a time.
 INLINE void reduce_share(
-    const In* x, const Sizes& s, const Box& box, Index channel, State* states
+    const Context& c, const Sizes& s, const Box& box, Index channel, State* states
 ) {
-    const Index pitch_w = ALONG ? 1 : s.inner, pitch_h = s.w.size * pitch_w;
-    const Index pitch_d = s.h.size * pitch_h;
-    const Index first = (box.outer * s.d.size + box.d.first) * pitch_d + box.h.first * pitch_h
+    const Index pitch_w = ALONG ? 1 : s.inner.value, pitch_h = s.w.size.value * pitch_w;
+    const Index pitch_d = s.h.size.value * pitch_h;
+    const Index first = (box.outer * s.d.size.value + box.d.first) * pitch_d + box.h.first * pitch_h
         + box.w.first * pitch_w + channel;
     const Index members = s.team * s.parts;
     for (Index tap = blockIdx.y * s.team + threadIdx.y; tap < s.taps; tap += BATCH * members) {
@@ -56,14 +37,14 @@ INLINE void reduce_share(
             at[b] = !inside[b] ? first
                 : first + d * s.d.dilation.value * pitch_d + h * s.h.dilation.value * pitch_h
                     + w * s.w.dilation.value * pitch_w;
-            packs[b] = Pack<In, PACK>::load(x + at[b]);
+            packs[b] = Pack<In, PACK>::load(c.x + at[b]);
         }
 #pragma unroll
         for (int i = 0; i < PACK; ++i) {
             State batch = Reducer::start();
 #pragma unroll
             for (int b = 0; b < BATCH; ++b) {
-                const State state = Reducer::step(packs[b].values[i], at[b] + i);
+                const State state = Reducer::step(c, packs[b].values[i], at[b] + i);
                 batch = Reducer::merge(batch, inside[b] ? state : Reducer::start());
             }
             states[i % CHANNELS] = Reducer::merge(states[i % CHANNELS], batch);
@@ -89,43 +70,44 @@ template <int N> INLINE void merge_team(Index team, State* states) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK)
-teams(const In* __restrict__ x, Out* __restrict__ y, const Sizes given, State* partial) {
+extern "C" __global__ void __launch_bounds__(BLOCK) teams(PARAMETERS) {
     const Sizes s = known(given);
+    const Context c{s, x, y, mask, indices, settings};
+    State* partial = static_cast<State*>(scratch);
     Index block = blockIdx.x;
     const Index channel = (s.channel_blocks.peel(block) * blockDim.x + threadIdx.x) * CHANNELS;
     const Index n = block * blockDim.z + threadIdx.z;
-    const bool active = n < s.windows && channel < s.inner;
+    const bool active = n < s.windows && channel < s.inner.value;
     const Box box(s, active ? n : 0);
 
     State states[CHANNELS];
 #pragma unroll
     for (int i = 0; i < CHANNELS; ++i) states[i] = Reducer::start();
-    if (active) reduce_share(x, s, box, channel, states);
+    if (active) reduce_share(c, s, box, channel, states);
     merge_team<CHANNELS>(s.team, states);
     if (!active || threadIdx.y > 0) return;
 
-    const Index at = n * s.inner + channel;
+    const Index at = n * s.inner.value + channel;
     if (s.parts > 1) {
 #pragma unroll
         for (int i = 0; i < CHANNELS; ++i)
             partial[int64(at + i) * s.parts + blockIdx.y] = states[i];
         return;
     }
-    Pack<Out, CHANNELS> pack;
-#pragma unroll
-    for (int i = 0; i < CHANNELS; ++i) pack.values[i] = Reducer::finish(states[i], box.count());
-    pack.store(y + at);
+    write<Reducer, CHANNELS>(c, at, states, [&](int) { return box.count<Reducer>(); });
 }
 
 // A block, laid out along y, makes one output from its parts.
-extern "C" __global__ void __launch_bounds__(BLOCK)
-join(const In*, Out* y, const Sizes given, const State* partial) {
+extern "C" __global__ void __launch_bounds__(BLOCK) join(PARAMETERS) {
     const Sizes s = known(given);
+    const Context c{s, x, y, mask, indices, settings};
+    const State* partial = static_cast<State*>(scratch);
     const Index at = blockIdx.x;
     State state = Reducer::start();
     for (Index part = threadIdx.y; part < s.parts; part += blockDim.y)
         state = Reducer::merge(state, partial[int64(at) * s.parts + part]);
     merge_team<1>(blockDim.y, &state);
-    if (threadIdx.y == 0) y[at] = Reducer::finish(state, Box(s, at / s.inner).count());
+    if (threadIdx.y > 0) return;
+    const Box box(s, s.inner.divide(at));
+    write<Reducer, 1>(c, at, &state, [&](int) { return box.count<Reducer>(); });
 }

@@ -1,0 +1,110 @@
+"""The strategies for backward: kernels/patches.cu for small windows, and elements.cu for any."""
+
+import math
+from typing import NamedTuple
+
+from poolq_shared.geometry import Axis
+from poolq_shared.problem import Problem
+from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
+from poolq_worker.engine.cuda.reducers import float_bits
+from poolq_worker.engine.cuda.reshaping import FLAT_CHANNELS, flattened, with_rows
+from poolq_worker.engine.cuda.sizes import Divisor, divide_up, is_even
+
+_BLOCK = 128
+# The totals that a thread aims to hold, and the most that it may.
+_TOTALS, _MAX_TOTALS = 32, 64
+_MAX_ROWS = 8
+# The most pairs of a window and a total that are unrolled, which compile in about a second.
+_MAX_PAIRS = 2048
+
+
+class _Patch(NamedTuple):
+    rows: int
+    columns: int
+    channels: int
+    pack: int
+
+
+def fits_patches(problem: Problem, target: Target) -> bool:
+    if any(a.adaptive or a.dilation > 1 or a.kernel > _MAX_TOTALS for a in problem.axes):
+        return False
+    return _patch(with_rows(problem), target) is not None
+
+
+def patches(problem: Problem, target: Target) -> Recipe:
+    problem = with_rows(problem)
+    d, h, w = problem.axes
+    patch = _patch(problem, target)
+    assert patch is not None
+    groups = [problem.inner // patch.channels, _groups(w, patch.columns), _groups(h, patch.rows)]
+    threads = problem.outer * d.size * math.prod(groups)
+    terms = math.prod(divide_up(axis.kernel, axis.stride) for axis in problem.axes)
+    bits = max(32, 8 * problem.dtype.itemsize) if terms == 1 else float_bits(problem, terms)
+    constants: dict[str, int | str] = {
+        "GRADIENT": _gradient(problem, f"float{bits}"),
+        "BLOCK": _BLOCK,
+        "KERNEL_D": d.kernel,
+        "KERNEL_H": h.kernel,
+        "KERNEL_W": w.kernel,
+        "STRIDE_H": h.stride,
+        "STRIDE_W": w.stride,
+        "BEFORE_H": h.before,
+        "BEFORE_W": w.before,
+        "EVEN": int(is_even(problem, problem.mode == "average_inclusive")),
+        "OVERLAP": int(terms > 1),
+        "FLAT": int(problem.inner <= FLAT_CHANNELS),
+        "ROWS": patch.rows,
+        "COLUMNS": patch.columns,
+        "CHANNELS": patch.channels,
+        "PACK": patch.pack,
+    }
+    code = build("patches.cu", problem, target, [threads, *map(Divisor, groups)], constants)
+    step = Step("patches", (divide_up(threads, _BLOCK),), (_BLOCK,))
+    return Recipe("cuda.patches", *code, (step,), finds_strays=problem.index_mode is not None)
+
+
+def elements(problem: Problem, target: Target) -> Recipe:
+    problem = flattened(problem)
+    pack = math.gcd(problem.inner, target.widest(problem.dtype))
+    threads, outputs = math.prod(problem.in_shape) // pack, math.prod(problem.out_shape)
+    constants: dict[str, int | str] = {
+        "GRADIENT": _gradient(problem, "float64"),
+        "BLOCK": _BLOCK,
+        "PACK": pack,
+    }
+    fields: list[int | Divisor] = [threads, outputs, Divisor(problem.inner // pack)]
+    code = build("elements.cu", problem, target, fields, constants)
+    step = Step("elements", (divide_up(threads, _BLOCK),), (_BLOCK,))
+    if problem.index_mode is None:
+        return Recipe("cuda.elements", *code, (step,))
+    check = Step("check", (divide_up(outputs, _BLOCK),), (_BLOCK,))
+    return Recipe("cuda.elements", *code, (check, step), finds_strays=True)
+
+
+def _gradient(problem: Problem, total: str) -> str:
+    divides, inclusive = problem.mode.startswith("average"), problem.mode == "average_inclusive"
+    return f"Gradient<{total}, {divides:d}, {inclusive:d}>"
+
+
+def _groups(axis: Axis, length: int) -> int:
+    """Patches enough for every element, and for every window to be the own of one."""
+    return divide_up(max(axis.size, axis.out * axis.stride), length)
+
+
+def _patch(problem: Problem, target: Target) -> _Patch | None:
+    """The patch with the widest stores, and then the most rows, that is worth unrolling."""
+    _, h, w = problem.axes
+    inner, flat = problem.inner, problem.inner <= FLAT_CHANNELS
+    pack = math.gcd(w.size * inner if flat else inner, target.widest(problem.dtype))
+    while pack:
+        channels = inner if flat else pack
+        columns = math.lcm(w.stride, pack // math.gcd(pack, channels))
+        for strides in (8, 4, 2, 1):
+            rows = strides * h.stride
+            totals = rows * columns * channels
+            windows = (rows + h.kernel) // h.stride * ((columns + w.kernel) // w.stride)
+            modest = totals <= _TOTALS and rows <= min(_MAX_ROWS, 2 * h.size - 1)
+            if (modest or strides == 1) and totals <= min(_MAX_TOTALS, _MAX_PAIRS // windows):
+                return _Patch(rows, columns, channels, pack)
+        pack //= 2
+    return None

@@ -1,0 +1,34 @@
+"""Other axes for the same problem. Memory order, results and indices all stay as they are."""
+
+from dataclasses import replace
+
+from poolq_shared.geometry import Axis
+from poolq_shared.problem import Problem
+
+# Up to this many channels, one thread takes them all, and packs run across elements.
+FLAT_CHANNELS = 4
+
+
+def with_rows(problem: Problem) -> Problem:
+    """Gives a 1-D problem rows: its own elements if they are wide, or else its signals."""
+    d, h, w = problem.axes
+    if (d, h) != (Axis(), Axis()):
+        return problem
+    if problem.inner > FLAT_CHANNELS:
+        return replace(problem, axes=(d, w, h))
+    if problem.index_mode == "image":  # Its indices would count across signals.
+        return problem
+    return replace(problem, outer=1, axes=(d, Axis(problem.outer, problem.outer), w))
+
+
+def flattened(problem: Problem) -> Problem:
+    """Joins W to H while a window takes whole rows, so that a global pooling has one axis."""
+    d, h, w = problem.axes
+    for _ in range(2):
+        whole = w.out == 1 and w.kernel == w.size and w.dilation == 1 and not w.clipped
+        if not whole or h.adaptive or h.dilation > 1:
+            break
+        n = w.size
+        w = Axis(h.size * n, h.out, h.kernel * n, h.stride * n, 1, h.before * n, h.after * n)
+        d, h = Axis(), d
+    return replace(problem, axes=(d, h, w))
