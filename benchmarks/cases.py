@@ -1,7 +1,7 @@
 """The problems that the kernel benchmark times."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from poolq import Pooling
@@ -17,10 +17,16 @@ class Case:
     stride: int
     pad: int = 0
     dtype: str = "float32"
+    backward: bool = False
 
     @property
     def pooling(self) -> Pooling:
         return Pooling(self.mode, self.kernel, stride=self.stride, pad=self.pad, layout=self.layout)
+
+    @property
+    def indexed(self) -> Pooling:
+        """The pooling that saves the indices which its backward needs."""
+        return replace(self.pooling, save_index=True, index_mode="mask", index_type="uint8")
 
     @property
     def rank(self) -> int:
@@ -82,4 +88,9 @@ GPU_CASES = [
     Case("global average", "NCHW", (1024, 2048, 7, 7), "average", 7, 7),
     Case("max 2, 3-D", "NCDHW", (16, 32, 32, 128, 128), "max", 2, 2),
     Case("inclusive average 3/2, 3-D", "NCDHW", (16, 32, 32, 128, 128), _INCLUSIVE, 3, 2, 1),
+]
+GPU_CASES += [
+    replace(case, name=f"{case.name}, backward", backward=True)
+    for case in GPU_CASES
+    if case.name in ("stem: max 3/2", "max 2", "inclusive average 3/1")
 ]

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cases import CPU_CASES, Case
-from poolq_shared.plan import plan
-from poolq_worker.engine.arrays import pool_array
+from poolq import Pooling
+from poolq_shared.plan import plan_for
+from poolq_shared.tensors import Inputs
+from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.numpy import NumpyBackend
 
 CASES = CPU_CASES
@@ -32,15 +34,16 @@ def random_input(case: Case) -> Any:
     return rng.integers(0, np.iinfo(case.dtype).max, case.shape, case.dtype, endpoint=True)
 
 
-def reference(case: Case, x: Any) -> Any:
+def reference(pooling: Pooling, x: Any, indices: Any = None) -> Any:
     """The NumPy back end's answer, which checks poolq where no peer can."""
-    return pool_array(np, NumpyBackend(), plan(case.pooling, x.shape, x.dtype), x).output
+    inputs = Inputs(x, None, indices)
+    return pool_arrays(np, NumpyBackend(), plan_for(pooling, *inputs), inputs).arrays[0]
 
 
-def floor(x: Any, y: Any) -> Callable[[], Any]:
-    """Reads the input and writes the output."""
-    source, target = x.reshape(-1).view(np.uint8), np.empty(y.nbytes, np.uint8)
-    return lambda: (source.max(), target.fill(1))
+def floor(inputs: list[Any], y: Any) -> Callable[[], Any]:
+    """Reads the inputs and writes the output."""
+    sources, target = [x.reshape(-1).view(np.uint8) for x in inputs], np.empty(y.nbytes, np.uint8)
+    return lambda: ([source.max() for source in sources], target.fill(1))
 
 
 def milliseconds(run: Callable[[], Any]) -> float:

@@ -7,6 +7,7 @@ import cupy
 
 from benchmarks import cpu
 from benchmarks.cases import GPU_CASES, Case
+from poolq import Pooling
 
 CASES = GPU_CASES
 PEERS = ("cudnn", "pytorch")
@@ -20,18 +21,30 @@ def hardware() -> str:
 
 
 def random_input(case: Case) -> Any:
-    return cupy.random.default_rng().standard_normal(case.shape, cupy.float32).astype(case.dtype)
+    x = cupy.random.default_rng().standard_normal(case.shape, cupy.float32)
+    if case.backward:
+        # Libraries break ties differently, so neighbours are made to differ in their last bits.
+        bits = x.reshape(-1).view(cupy.uint32)
+        bits[...] = bits >> 10 << 10 | cupy.arange(x.size, dtype=cupy.uint32) % 1024
+    return x.astype(case.dtype)
 
 
-def reference(case: Case, x: Any) -> Any:
+def random_gradient(y: Any) -> Any:
+    return cupy.random.default_rng().standard_normal(y.shape, cupy.float32).astype(y.dtype)
+
+
+def reference(pooling: Pooling, x: Any, indices: Any = None) -> Any:
     """The answer for the first of the batch. The peers check the rest."""
-    return cupy.asarray(cpu.reference(case, x[:1].get()))
+    if pooling.input_shape:
+        pooling = pooling.backward((1, *pooling.input_shape[1:]))
+    first = (a if a is None else a[:1].get() for a in (x, indices))
+    return cupy.asarray(cpu.reference(pooling, *first))
 
 
-def floor(x: Any, y: Any) -> Callable[[], Any]:
-    """A copy that moves as many bytes as the input and output hold."""
-    size = (x.nbytes + y.nbytes) // 2
-    source, target = x.data, cupy.cuda.alloc(size)
+def floor(inputs: list[Any], y: Any) -> Callable[[], Any]:
+    """A copy that moves as many bytes as the inputs and output hold."""
+    size = sum(array.nbytes for array in (*inputs, y)) // 2
+    source, target = max(*inputs, y, key=lambda array: array.nbytes).data, cupy.cuda.alloc(size)
     return lambda: target.copy_from_device_async(source, size)
 
 

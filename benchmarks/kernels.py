@@ -6,6 +6,7 @@ the same fresh random data. Each time is a median, and a peer's is that of its b
 
 import argparse
 import os
+from functools import partial
 from importlib import import_module
 from statistics import geometric_mean, median
 from types import ModuleType
@@ -56,14 +57,21 @@ def report(device: ModuleType, peers: list[ModuleType], cases: list[Case]) -> No
 
 def measure(device: ModuleType, peers: list[ModuleType], case: Case) -> dict[str, float]:
     """Each contender's time in milliseconds, once all have given the same result."""
-    x, pooling = device.random_input(case), case.pooling
-    y, expected = poolq.pool(x, pooling, num_threads=1), device.reference(case, x)
+    x, pooling, indices = device.random_input(case), case.pooling, None
+    if case.backward:
+        y = poolq.pool(x, pooling)
+        if case.mode == "max":
+            pooling = case.indexed
+            _, indices = poolq.pool(x, pooling)
+        source, pooling = device.random_gradient(y), pooling.backward(x.shape)
+        rivals = [each for peer in peers for each in peer.backward_contenders(case, x, y, source)]
+    else:
+        source, rivals = x, [each for peer in peers for each in peer.contenders(case, x)]
+    run = partial(poolq.pool, source, pooling, indices=indices, num_threads=1)
+    y, expected = run(), device.reference(pooling, source, indices)
     _check(case, "the NumPy back end", expected, y[: len(expected)])
-    contenders = [
-        Contender("poolq", lambda: poolq.pool(x, pooling, num_threads=1), None),
-        *(contender for peer in peers for contender in peer.contenders(case, x)),
-        Contender("floor", device.floor(x, y), None),
-    ]
+    floor = device.floor([source] if indices is None else [source, indices], y)
+    contenders = [Contender("poolq", run, None), *rivals, Contender("floor", floor, None)]
     for contender in contenders:
         if contender.result:
             _check(case, contender.name, contender.result(), case.channels_first(y))

@@ -1,4 +1,4 @@
-"""cuDNN's `cudnnPoolingForward`, from the library that PyTorch installs."""
+"""cuDNN's pooling, forward and backward, from the library that PyTorch installs."""
 
 import ctypes
 from collections.abc import Iterator
@@ -27,19 +27,28 @@ def contenders(case: Case, x: Any) -> Iterator[Contender]:
     ]
     for propagate in _PROPAGATE_NAN:
         y = cupy.empty(shape, x.dtype)
-        yield _contender(case, propagate, case.channels_first(x), case.channels_first(y))
+        yield _contender("PoolingForward", case, propagate, *map(case.channels_first, (x, y)))
 
 
-def _contender(case: Case, propagate: int, x: Any, y: Any) -> Contender:
+def backward_contenders(case: Case, x: Any, y: Any, gradient: Any) -> Iterator[Contender]:
+    """It takes no indices, and finds each maximum again from the input and the output."""
+    for propagate in _PROPAGATE_NAN:
+        arrays = map(case.channels_first, (y, gradient, x, cupy.empty_like(x)))
+        yield _contender("PoolingBackward", case, propagate, *arrays)
+
+
+def _contender(function: str, case: Case, propagate: int, *arrays: Any) -> Contender:
+    """The last of `arrays` is the result."""
     pooling = _create("PoolingDescriptor")
     window = (_ints([n] * case.rank) for n in (case.kernel, case.pad, case.stride))
     _call("SetPoolingNdDescriptor", pooling, _MODES[case.mode], propagate, case.rank, *window)
     one, zero = (ctypes.pointer(ctypes.c_float(value)) for value in (1, 0))
-    arguments = (_create(""), pooling, one, *_tensor(x), zero, *_tensor(y))
+    inputs = (part for array in arrays[:-1] for part in _tensor(array))
+    arguments = (_create(""), pooling, one, *inputs, zero, *_tensor(arrays[-1]))
 
     def run() -> Any:
-        _call("PoolingForward", *arguments)
-        return y
+        _call(function, *arguments)
+        return arrays[-1]
 
     return Contender(NAME, run, run)
 
