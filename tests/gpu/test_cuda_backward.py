@@ -68,6 +68,8 @@ def test_random_geometry_matches_numpy(strategy, seed):
         ("patches", problem_of("min", "float16", 3, [axis(80, 2)] * 2, 64, **KINDS[1][1])),
         ("patches", problem_of("average", "float32", 99, [axis(35, 3, 1, 1)] * 2)),
         ("elements", problem_of("max", "float32", 99, [axis(7, 7)] * 2, **KINDS[0][1])),
+        ("elements", problem_of("max", "float16", 9, [axis(64, 24, 16, 8)] * 2, **KINDS[2][1])),
+        ("elements", problem_of("average", "float32", 9, [axis(14, 14)] * 2)),
         ("elements", problem_of("sum", "float64", 1, [axis(3000, 2501, 1, 1250)])),
         ("elements", problem_of("average", "float32", 1, [adaptive_axis(100_003, 40_000)])),
         (

@@ -8,11 +8,11 @@ from poolq_shared.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import float_bits
 from poolq_worker.engine.cuda.reshaping import FLAT_CHANNELS, flattened, with_rows
-from poolq_worker.engine.cuda.sizes import Divisor, divide_up, is_even
+from poolq_worker.engine.cuda.sizes import Divisor, divide_up, is_even, pack_along
 
 _BLOCK = 128
-# The totals that a thread aims to hold, and the most that it may.
-_TOTALS, _MAX_TOTALS = 32, 64
+# The totals that a thread aims to hold, so that many threads fit a processor, and the most it may.
+_TOTALS, _MAX_TOTALS = 16, 64
 _MAX_ROWS = 8
 # The most pairs of a window and a total that are unrolled, which compile in about a second.
 _MAX_PAIRS = 2048
@@ -65,14 +65,17 @@ def patches(problem: Problem, target: Target) -> Recipe:
 
 def elements(problem: Problem, target: Target) -> Recipe:
     problem = flattened(problem)
-    pack = math.gcd(problem.inner, target.widest(problem.dtype))
+    widest = target.widest(problem.dtype)
+    along = pack_along(problem, widest)
+    pack = along or math.gcd(problem.inner, widest)
     threads, outputs = math.prod(problem.in_shape) // pack, math.prod(problem.out_shape)
     constants: dict[str, int | str] = {
         "GRADIENT": _gradient(problem, "float64"),
         "BLOCK": _BLOCK,
+        "ALONG": int(along > 0),
         "PACK": pack,
     }
-    fields: list[int | Divisor] = [threads, outputs, Divisor(problem.inner // pack)]
+    fields: list[int | Divisor] = [threads, outputs, Divisor(divide_up(problem.inner, pack))]
     code = build("elements.cu", problem, target, fields, constants)
     step = Step("elements", (divide_up(threads, _BLOCK),), (_BLOCK,))
     if problem.index_mode is None:

@@ -34,6 +34,14 @@ def most_inside(axis: Axis) -> int:
     return min(axis.kernel, divide_up(axis.size, axis.dilation))
 
 
+def pack_along(problem: Problem, widest: int) -> int:
+    """The longest pack of a row's pixels that no window's edge cuts, or 0 if pixels cannot pack."""
+    w = problem.axes[2]
+    if problem.inner > 1 or w.dilation > 1 or w.adaptive:
+        return 0
+    return math.gcd(widest, w.size, w.kernel, w.before, w.stride if w.out > 1 else 0)
+
+
 def is_even(problem: Problem, counts_padding: bool) -> bool:
     """Whether every window counts all its taps."""
     if any(axis.adaptive for axis in problem.axes):

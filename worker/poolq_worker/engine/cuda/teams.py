@@ -9,7 +9,7 @@ from poolq_shared.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import reducer_for
 from poolq_worker.engine.cuda.reshaping import flattened
-from poolq_worker.engine.cuda.sizes import Divisor, divide_up, most_inside
+from poolq_worker.engine.cuda.sizes import Divisor, divide_up, most_inside, pack_along
 
 _BLOCK = 256
 _WARP = 32
@@ -34,10 +34,9 @@ def recipe(problem: Problem, target: Target) -> Recipe:
     reducer = reducer_for(problem)
     d, h, w = problem.axes
     widest = target.widest(problem.dtype)
-    along = problem.inner == 1 and w.dilation == 1 and not w.adaptive
-    if along:
-        pack = math.gcd(widest, w.size, w.kernel, w.before, w.stride if w.out > 1 else 0)
-    else:
+    pack = pack_along(problem, widest)
+    along = pack > 0
+    if not along:
         room = min(_MAX_CHANNELS, _STATE_BYTES // reducer.state_bytes)
         pack = math.gcd(widest, problem.inner, 1 << room.bit_length() - 1)
     taps_w = most_inside(w) // (pack if along else 1)

@@ -1,5 +1,7 @@
 // Backward for any windows. A thread makes PACK channels of one input pixel, from the windows
 // that hold it, in row-major order.
+//
+// With ALONG, there is one channel and a pack holds neighbouring pixels of the same windows.
 
 using Mode = GRADIENT;
 
@@ -10,6 +12,7 @@ struct Sizes : Shape {
 
 // Terms are added in chains of this length, so that a long sum does not drift.
 constexpr int CHAIN = 1024;
+constexpr int CHANNELS = ALONG ? 1 : PACK;
 
 // Calls `visit(i, window, tap)` for each window of a POOLED axis that holds element `at`.
 template <bool POOLED, class Visit> INLINE void holders(const Axis& axis, Index at, Visit visit) {
@@ -30,20 +33,21 @@ extern "C" __global__ void __launch_bounds__(BLOCK) elements(PARAMETERS) {
     const Sizes s = known(given);
     const Index n = Index(blockIdx.x) * BLOCK + threadIdx.x;
     if (n >= s.threads) return;
-    Index pixel = n;
-    const Index channel = s.packs.peel(pixel) * PACK;
+    Index pixel = ALONG ? n * PACK : n;
+    const Index channel = ALONG ? 0 : s.packs.peel(pixel) * PACK;
     const Point p = s.point(pixel);
 
     double chain[PACK] = {}, total[PACK] = {};
     uint32 terms = 0;
     const auto take = [&](Index at, uint64 own_index, double count) {
-        const auto gradients = Pack<In, PACK>::load(x + at);
-        const auto named = SELECTS ? Pack<Number, PACK>::load(indices + at) : Pack<Number, PACK>{};
+        const auto gradients = Pack<In, CHANNELS>::load(x + at);
+        using Numbers = Pack<Number, CHANNELS>;
+        const Numbers named = SELECTS ? Numbers::load(indices + at) : Numbers{};
         const double weight = 1 / count;
 #pragma unroll
         for (int i = 0; i < PACK; ++i)
-            if (!SELECTS || uint64(named.values[i]) == own_index)
-                chain[i] += Mode::share(gradients.values[i], weight);
+            if (!SELECTS || uint64(named.values[i % CHANNELS]) == own_index + i / CHANNELS)
+                chain[i] += Mode::share(gradients.values[i % CHANNELS], weight);
         if (++terms % CHAIN != 0) return;
 #pragma unroll
         for (int i = 0; i < PACK; ++i) total[i] += chain[i], chain[i] = 0;
@@ -72,7 +76,8 @@ INLINE bool peel_inside(const Axis& axis, const Window& window, uint64& index) {
     const uint64 base = INDEX_MODE == image_indices ? axis.size.value : window.taps;
     const Index digit = index % base;
     index /= base;
-    const Index at = INDEX_MODE == image_indices ? digit : window.start + digit * axis.dilation.value;
+    const Index at
+        = INDEX_MODE == image_indices ? digit : window.start + digit * axis.dilation.value;
     Index steps = at - window.first;
     return steps >= 0 && axis.dilation.peel(steps) == 0 && steps < window.count;
 }

@@ -38,16 +38,17 @@ struct Choice {
     bool valid;
 };
 
-INLINE bool below(Index n, Index end) { return n >= 0 && n < end; }
+INLINE bool below(Index n, Index end) { return (n >= 0) & (n < end); }
 
-// Reads the index of the window whose first tap lies at `start`.
+// Reads the index of the window whose first tap lies at `start`. Nothing short-circuits, since a
+// branch would make the next loads wait for this one.
 INLINE Choice choice_of(const Shape& s, Number index, const Point& start) {
     if (INDEX_MODE == mask_indices) {
         const uint32 tap = index;
-        const bool valid = uint64(index) < KERNEL_D * AREA
-            && (RANK < 3 || below(start.d + Index(tap / AREA), s.d.size.value))
-            && (EVEN || below(start.h + Index(tap / KERNEL_W % KERNEL_H), s.h.size.value))
-            && (EVEN || below(start.w + Index(tap % KERNEL_W), s.w.size.value));
+        const bool valid = (uint64(index) < KERNEL_D * AREA)
+            & (RANK < 3 || below(start.d + Index(tap / AREA), s.d.size.value))
+            & (EVEN || below(start.h + Index(tap / KERNEL_W % KERNEL_H), s.h.size.value))
+            & (EVEN || below(start.w + Index(tap % KERNEL_W), s.w.size.value));
         return {int(tap), valid};
     }
     const bool in_plane = uint64(index) < s.d.size.value * s.h.size.value * s.w.size.value;
@@ -55,7 +56,7 @@ INLINE Choice choice_of(const Shape& s, Number index, const Point& start) {
     const Index w = s.w.size.peel(rest) - start.w;
     const Index h = (RANK > 2 ? s.h.size.peel(rest) : rest) - start.h;
     const Index d = RANK > 2 ? rest - start.d : 0;
-    const bool valid = in_plane && below(d, KERNEL_D) && below(h, KERNEL_H) && below(w, KERNEL_W);
+    const bool valid = in_plane & below(d, KERNEL_D) & below(h, KERNEL_H) & below(w, KERNEL_W);
     return {int((uint32(d) * KERNEL_H + uint32(h)) * KERNEL_W + uint32(w)), valid};
 }
 
@@ -64,7 +65,9 @@ template <int KERNEL> INLINE Total weight(const Axis& axis, Index i) {
     return Total(1) / Total(EVEN ? KERNEL : axis.sliding(i).counted<Mode>());
 }
 
-INLINE Index nearest(const Axis& axis, Index i) { return max(Index(0), min(i, axis.out.value - 1)); }
+INLINE Index nearest(const Axis& axis, Index i) {
+    return max(Index(0), min(i, axis.out.value - 1));
+}
 
 // Adds one plane of windows to the patch whose first own window is `own`, and says whether an index
 // strays. Loads are clamped, not skipped, so that all are in flight together.
@@ -85,7 +88,7 @@ INLINE bool add_plane(
 #pragma unroll
         for (int k = Across::FIRST; k < Across::END; ++k) {
             const Index ow = nearest(s.w, own.w + k);
-            const bool real = oh == own.h + j && ow == own.w + k;
+            const bool real = (oh == own.h + j) & (ow == own.w + k);
             const Index at = ((plane + oh) * s.w.out.value + ow) * inner + channel;
             const Point start{0, start_d, oh * STRIDE_H - BEFORE_H, ow * STRIDE_W - BEFORE_W};
 #pragma unroll
@@ -95,8 +98,8 @@ INLINE bool add_plane(
                 const Total share
                     = Mode::share(real ? gradient : In{}, row_weight * weight<KERNEL_W>(s.w, ow));
                 if constexpr (SELECTS) {
-                    const Number index = Pack<Number, LOAD>::load(c.indices + pack).values[i % LOAD];
-                    const Choice choice = choice_of(s, index, start);
+                    const auto named = Pack<Number, LOAD>::load(c.indices + pack);
+                    const Choice choice = choice_of(s, named.values[i % LOAD], start);
                     if (Down::owns(j) && Across::owns(k)) stray |= !choice.valid;
                     const uint32 tap = uint32(choice.tap) - uint32(d - start_d) * AREA;
 #pragma unroll
@@ -104,8 +107,8 @@ INLINE bool add_plane(
                         const int r = e / COLUMNS, q = e % COLUMNS;
                         if (!Down::holds(j, r) || !Across::holds(k, q)) continue;
                         Total& total = totals[r][q * CHANNELS + i];
-                        if (tap == Down::tap(j, r) * KERNEL_W + Across::tap(k, q))
-                            total = OVERLAP ? add(total, share) : share;
+                        const Total sum = OVERLAP ? add(total, share) : share;
+                        total = tap == Down::tap(j, r) * KERNEL_W + Across::tap(k, q) ? sum : total;
                     }
                 } else {
 #pragma unroll

@@ -32,8 +32,8 @@ template <bool GEM, class Counter, bool ROUGH> struct Power : Counting<Counter> 
 
     static INLINE State start() { return {0, -FAR}; }
     static INLINE State step(const Context& c, In value, Index) {
-        const double base = base_of<GEM>(value);
-        const State power = ROUGH ? rough_power(base, c.settings.p) : fine_power(base, c.settings.p);
+        const double base = base_of<GEM>(value), p = c.settings.p;
+        const State power = ROUGH ? rough_power(base, p) : fine_power(base, p);
         const bool ordinary = base > 0 && base < highest<double>();
         return {ordinary ? power.sum : base, ordinary ? power.exponent : -FAR};
     }
