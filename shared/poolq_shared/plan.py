@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,12 +37,24 @@ class Plan:
 
 def plan_for(pooling: Pooling, x: Any, mask: Any = None, indices: Any = None) -> Plan:
     """Plans for anything with a `shape` and a `dtype`, or raises the reason why it cannot run."""
-    resolved = plan(pooling, x.shape, x.dtype)
+    if mask is None and indices is None and pooling.input_shape is None:
+        return plan(pooling, x.shape, x.dtype)
+    return _plan_with(
+        pooling, *(a if a is None else _Kind(a.shape, a.dtype) for a in (x, mask, indices))
+    )
+
+
+class _Kind(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+@lru_cache(maxsize=4096)
+def _plan_with(pooling: Pooling, x: _Kind, mask: _Kind | None, indices: _Kind | None) -> Plan:
+    resolved = plan(pooling, *x)
     if mask is not None:
         resolved = _with_mask(resolved, mask)
-    if indices is not None or resolved.problem.backward:
-        resolved = _with_indices(resolved, x.shape, indices)
-    return resolved
+    return _with_indices(resolved, x.shape, indices)
 
 
 @lru_cache(maxsize=4096)
@@ -181,7 +193,7 @@ def _indexed(problem: Problem, pooling: Pooling, dtype: DType) -> Problem:
     return replace(problem, index_mode=pooling.index_mode, index_dtype=dtype)
 
 
-def _with_mask(resolved: Plan, mask: Any) -> Plan:
+def _with_mask(resolved: Plan, mask: _Kind) -> Plan:
     fine, problem = resolved.fine_shape, resolved.problem
     if problem.backward or resolved.pooling.save_index:
         raise Unsupported("a mask does not combine with save_index or backward")
@@ -194,14 +206,14 @@ def _with_mask(resolved: Plan, mask: Any) -> Plan:
     return replace(resolved, problem=replace(problem, mask_inner=1 if shared else problem.inner))
 
 
-def _with_indices(resolved: Plan, shape: Shape, indices: Any) -> Plan:
+def _with_indices(resolved: Plan, shape: Shape, indices: _Kind | None) -> Plan:
     pooling, problem = resolved.pooling, resolved.problem
     needed = problem.backward and pooling.mode in SELECTIONS
     if needed != (indices is not None):
         raise ParameterMismatch(
             "indices go with the backward of max and min, which needs those of save_index=True"
         )
-    if not needed:
+    if indices is None:
         return resolved
     if indices.shape != shape or indices.dtype.kind not in "iu":
         raise ParameterMismatch(
