@@ -13,6 +13,7 @@ from poolq.batch import Batch
 from poolq.intake import Order, check, path_of
 from poolq.job import Job
 from poolq.naming import orders_into, without_clashes
+from poolq.query import Query, ask
 from poolq.session import Session
 from poolq.submission import Submission, too_many_jobs
 from poolq.tracker import Tracker
@@ -122,6 +123,17 @@ class Client:
         return Batch(
             self._session, Tracker(self._session.server, _require_id(id).replace(":", ";"))
         )
+
+    def query(
+        self, pooling: Pooling, shape: Sequence[int], dtype: Any, config: ModelConfig | None = None
+    ) -> Query:
+        """A job's `.status`, `.message`, `.output_shape` and live `.devices`, without running it.
+
+        >>> client.query(Pooling("max", 2), (8, 3, 64, 64), "float32").output_shape
+        (8, 3, 32, 32)
+        """
+        live = (worker.device for worker in self.workers())
+        return ask(require_pooling(pooling), shape, dtype, _require_config(config), live)
 
     def workers(self) -> list[Worker]:
         """The live workers, each with `.name`, `.device`, `.pid`, `.slots` and `.busy`."""

@@ -1,17 +1,23 @@
 """Pools in this process, with no queue."""
 
 import sys
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from poolq_shared.config import ModelConfig
 from poolq_shared.cores import usable_cores
 from poolq_shared.devices import CPU, Device, parse_device
+from poolq_shared.dtypes import Array
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.fields import whole
+from poolq_shared.placement import streams_on
 from poolq_shared.plan import Plan, plan_for
 from poolq_shared.pooling import Pooling, require_pooling
+from poolq_shared.profile import Profile, profile_of
+from poolq_shared.selection import local_devices
 from poolq_shared.tensors import Inputs, host_inputs
 
 if TYPE_CHECKING:
@@ -58,6 +64,18 @@ def _engine(device: Device) -> "Engine":
     from poolq_worker.engine import engine_for
 
     return engine_for(device)
+
+
+def run_here(
+    resolved: Plan, inputs: Inputs, config: ModelConfig
+) -> tuple[Sequence[Array], Profile]:
+    """Runs a job in this process, on the first of its config's devices that this host has."""
+    from poolq_worker.engine import Tuning
+
+    device = local_devices(config)[0]
+    tuning = Tuning(config.num_threads or usable_cores(), streams_on(config.num_streams, device))
+    arrays, stages = _engine(device).run(resolved, inputs, tuning)
+    return arrays, profile_of(*stages)
 
 
 def _named(device: str | None) -> Device | None:

@@ -1,19 +1,22 @@
 """Reads and checks one job's input, before anything is queued."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from poolq_shared import formats
-from poolq_shared.dtypes import native
+from poolq_shared.dtypes import Array, native
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.formats.interface import Source
 from poolq_shared.plan import Plan, plan_for
 from poolq_shared.pooling import Pooling
 from poolq_shared.tensors import Inputs, as_host_array
+
+T = TypeVar("T")
 
 
 class Order(NamedTuple):
@@ -40,23 +43,40 @@ def path_of(x: object) -> Path | None:
     return Path(os.fsdecode(x)).absolute() if isinstance(x, str | os.PathLike) else None
 
 
+class Preview(NamedTuple):
+    plan: Plan
+    shape: tuple[int, ...]  # Of the input.
+
+
+def preview(order: Order) -> Preview:
+    """Raises whatever the input's shape and dtype, or the output's name, rule out."""
+    return _with_source(order, lambda source: Preview(_plan(order, source)[0], source.shape))
+
+
 def check(order: Order) -> Checked:
-    """Loads the input. Raises whatever its shape, its dtype or the output's name rules out."""
+    """Raises what `preview` does, and loads the input."""
+
+    def load(source: Source) -> Checked:
+        resolved, mask, indices = _plan(order, source)
+        x = source.read().astype(resolved.problem.dtype, copy=False)
+        return Checked(order, resolved, Inputs(x, mask, indices))
+
+    return _with_source(order, load)
+
+
+def _with_source(order: Order, use: Callable[[Source], T]) -> T:
     if isinstance(order.x, str | os.PathLike):
         with formats.reading(os.fsdecode(order.x)), Path(order.x).open("rb") as file:
-            return _check_file(order, file)
+            return use(formats.open_source(file, order.key))
     if hasattr(order.x, "read"):
         with formats.reading(getattr(order.x, "name", "the open file")):
-            return _check_file(order, formats.seekable(order.x))
+            return use(formats.open_source(formats.seekable(order.x), order.key))
     x = as_host_array(order.x)
-    return _check_source(order, Source(x.shape, x.dtype, None, lambda: x))
+    return use(Source(x.shape, x.dtype, None, lambda: x))
 
 
-def _check_file(order: Order, file: BinaryIO) -> Checked:
-    return _check_source(order, formats.open_source(file, order.key))
-
-
-def _check_source(order: Order, source: Source) -> Checked:
+def _plan(order: Order, source: Source) -> tuple[Plan, Array | None, Array | None]:
+    """The plan, and the mask and indices in the form in which they travel."""
     pooling = order.pooling
     if pooling.layout is None and source.layout is not None:
         pooling = replace(pooling, layout=source.layout)
@@ -65,16 +85,10 @@ def _check_source(order: Order, source: Source) -> Checked:
     resolved = plan_for(pooling, source, mask, indices)
     if order.out is not None:
         _check_output(order, order.out, resolved)
-    return Checked(
-        order,
+    return (
         resolved,
-        Inputs(
-            source.read().astype(resolved.problem.dtype, copy=False),
-            None
-            if mask is None
-            else np.array(mask, bool, copy=None, ndmin=len(resolved.fine_shape)),
-            None if indices is None else indices.astype(native(indices.dtype), copy=False),
-        ),
+        None if mask is None else np.array(mask, bool, copy=None, ndmin=len(resolved.fine_shape)),
+        None if indices is None else indices.astype(native(indices.dtype), copy=False),
     )
 
 

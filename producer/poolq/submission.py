@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from poolq.intake import Checked, Order, check, path_of
+from poolq.packing import Packer
 from poolq.session import Session
 from poolq.tracker import Tracker
 from poolq_shared.config import ModelConfig, config_to_dict
@@ -14,7 +15,7 @@ from poolq_shared.errors import OutOfBounds, PoolqError
 from poolq_shared.ledger import fleet
 from poolq_shared.ledger.recording import Draft
 from poolq_shared.ledger.server import outages_until
-from poolq_shared.ledger.stores import CHUNK, Field, to_fields
+from poolq_shared.ledger.stores import Field, to_fields
 from poolq_shared.limits import MAX_BATCH_JOBS
 from poolq_shared.messages import (
     FORMAT,
@@ -27,14 +28,8 @@ from poolq_shared.messages import (
     failure,
 )
 from poolq_shared.pooling import Pooling, pooling_to_dict
-
-# Past these, a request's fixed cost no longer shows beside that of its jobs.
-_PACK_JOBS = 256
-_PACK_BYTES = 2 * CHUNK
-# Requests for each slot of the fleet, so that a small batch still spreads evenly.
-_REQUESTS_PER_SLOT = 4
-# What Redis spends on a job besides its tensors.
-_JOB_OVERHEAD = 256
+from poolq_shared.precision import for_travel, may_halve
+from poolq_shared.routing import able_devices
 
 
 class Submission:
@@ -47,10 +42,12 @@ class Submission:
         self.tracker = Tracker(session.server, secrets.token_hex(8), owner=True)
         self._session = session
         self._config = config
-        self._expected = expected
         self._gate = _client_gate(session, config) if single else self.tracker.batch
-        self._slots = 1 if single else sum(w.slots for w in fleet.live_workers(session.server))
-        self._count = 0
+        workers = [] if single else fleet.live_workers(session.server)
+        devices = able_devices(config, (worker.device for worker in workers))
+        self._packer = Packer(
+            config, expected, sum(w.slots for w in workers if w.device in devices)
+        )
         self._writes_files = False
         self._start_pack()
 
@@ -78,7 +75,8 @@ class Submission:
         order, resolved, (x, mask, indices) = job
         index = self._next_index(resolved.pooling)
         spec = _spec(index, order)
-        spec.x, arrays, size = describe(x), [x], x.nbytes
+        spec.x, x = for_travel(x, may_halve(self._config, resolved.pooling))
+        arrays, size = [x], x.nbytes
         if mask is not None:
             spec.mask, arrays, size = describe(mask), [*arrays, mask], size + mask.nbytes
         if indices is not None:
@@ -89,10 +87,9 @@ class Submission:
             )
         self._specs.append(spec)
         self._fields += to_fields(index, arrays)
-        self._room += size + resolved.output_bytes + _JOB_OVERHEAD
         self._writes_files |= order.out is not None
-        # The fields of an array beyond one chunk are views: the caller must not get to change it.
-        self._flush_if_full(size > CHUNK, block)
+        if self._packer.add(size, resolved.output_bytes):
+            self._flush(block)
 
     def add_refused(self, order: Order, error: PoolqError) -> None:
         spec = _spec(self._next_index(order.pooling), order)
@@ -100,11 +97,11 @@ class Submission:
             spec.source = b""  # They are not stored, so a retry must not run without them.
         self._specs.append(spec)
         self._refused.append(failure(spec.index, error))
-        self._room += _JOB_OVERHEAD
-        self._flush_if_full(False, True)
+        if self._packer.add(0, 0):
+            self._flush(True)
 
     def finish(self) -> None:
-        if self._specs or not self._count:
+        if self._specs or not self._packer.total:
             self._flush(True)
 
     def _start_pack(self) -> None:
@@ -112,23 +109,16 @@ class Submission:
         self._specs: list[JobSpec] = []
         self._fields: list[Field] = []
         self._refused: list[Result] = []
-        self._room = 0
-        share = max(self._expected, self._count) // (_REQUESTS_PER_SLOT * max(self._slots, 1))
-        self._pack_jobs = min(max(share, 1), _PACK_JOBS)
+        self._packer.reset()
 
     def _next_index(self, pooling: Pooling) -> int:
-        if self._count >= MAX_BATCH_JOBS:
+        if self._packer.total >= MAX_BATCH_JOBS:
             raise too_many_jobs()
         if pooling is not self._pooling and pooling != self._pooling:
             if self._specs:
                 self._flush(True)
             self._pooling = pooling
-        self._count += 1
-        return self._count - 1
-
-    def _flush_if_full(self, now: bool, block: bool) -> None:
-        if now or len(self._specs) >= self._pack_jobs or self._room >= _PACK_BYTES:
-            self._flush(block)
+        return self._packer.total
 
     def _flush(self, block: bool) -> None:
         tracker, count = self.tracker, len(self._specs)
@@ -136,20 +126,20 @@ class Submission:
         description = encode(Request(FORMAT, pooling, config_to_dict(self._config), self._specs))
         draft = Draft(
             batch=tracker.batch,
-            first=self._count - count,
+            first=self._packer.total - count,
             count=count,
             gate=self._gate,
             config=self._config,
             description=description,
             fields=self._fields,
             refused=self._refused,
-            room=self._room + len(description),
+            room=self._packer.room + len(description),
         )
         self._session.record(draft, block=block)
-        tracker.size = self._count
+        tracker.size = self._packer.total
         self._session.follow(tracker, writes_files=self._writes_files)
         self._start_pack()
-        if self._writes_files and self._count > count:
+        if self._writes_files and self._packer.total > count:
             tracker.refresh()
 
 

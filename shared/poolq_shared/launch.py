@@ -14,7 +14,10 @@ WORKER_COMMAND = (sys.executable, "-P", "-m", "poolq_worker")
 class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     """The flags of `poolq worker`. The worker resolves them, and passes them on to its children."""
 
-    device: str = "CPU"
+    device: str = ""
+    match: tuple[str, ...] = ()
+    cores: str = ""
+    affinity: str = "none"
     nireq: int = 0
     nthreads: int = 0
     lease: float = DEFAULT_LEASE

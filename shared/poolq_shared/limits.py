@@ -17,3 +17,6 @@ MAX_REQUEST_BYTES = 4 * 2**20
 
 # The text of an error. Longer ones are cut.
 MAX_MESSAGE_BYTES = 4096
+
+# A `time_limit` or `queue_timeout`: three weeks, which still fits 32 bits of milliseconds.
+MAX_SECONDS = 21 * 24 * 3600

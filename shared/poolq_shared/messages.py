@@ -30,6 +30,7 @@ class Tensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
     dtype: _DType
+    halved: bool = False  # Whether this float16 stands for a float32.
 
 
 class Target(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from poolq_shared.config import ModelConfig
+from poolq_shared.config import PRIORITIES, ModelConfig
 from poolq_shared.devices import Device, parse_device
+from poolq_shared.placement import parse_placement
 
 ANY = "ANY"
-PRIORITIES = ("high", "medium", "low")
 
 
 class Route(NamedTuple):
@@ -24,8 +24,18 @@ class Route(NamedTuple):
 
 @lru_cache(maxsize=256)
 def route_of(config: ModelConfig) -> Route:
-    routes = (ANY if config.device == "AUTO" else config.device,)
-    return Route(routes, False, "medium", config.max_async_requests, None, 3600)
+    policy, devices, _ = parse_placement(config.device)
+    routes = tuple(map(str, devices))
+    if not routes or (policy == "MULTI" and {"CPU", "GPU"}.issubset(routes)):
+        routes = (ANY,)
+    return Route(
+        routes,
+        policy == "HETERO",
+        config.priority,
+        config.max_async_requests,
+        config.queue_timeout,
+        config.time_limit,
+    )
 
 
 def routes_served(device: Device) -> list[str]:

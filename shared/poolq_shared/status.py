@@ -24,3 +24,27 @@ class StatusCode(IntEnum):
     INFER_NOT_STARTED = -11
     NETWORK_NOT_READ = -12
     INFER_CANCELLED = -13
+
+    @classmethod
+    def from_napi(cls, code: int) -> "StatusCode":
+        """The status for an error code of MindSpore Lite. An unknown code is a ValueError.
+
+        >>> StatusCode.from_napi(1000201)
+        <StatusCode.REQUEST_BUSY: -8>
+        """
+        if code not in _NAPI:
+            raise ValueError(f"{code!r} is none of MindSpore Lite's codes: {list(_NAPI)}")
+        return _NAPI[code]
+
+
+_NAPI = {
+    0: StatusCode.OK,
+    401: StatusCode.PARAMETER_MISMATCH,
+    1000101: StatusCode.PARAMETER_MISMATCH,
+    1000102: StatusCode.NOT_ALLOCATED,
+    1000103: StatusCode.INFER_NOT_STARTED,
+    1000104: StatusCode.NOT_IMPLEMENTED,
+    1000105: StatusCode.RESULT_NOT_READY,
+    1000201: StatusCode.REQUEST_BUSY,
+    1000301: StatusCode.GENERAL_ERROR,
+}

@@ -5,7 +5,10 @@ The mark is the input's first two elements: a code from tests/marks.py, and a nu
 
 import ctypes
 import sys
+import threading
 import time
+
+meeting = threading.Barrier(2)
 
 
 def misbehave(code, seconds):
@@ -19,6 +22,8 @@ def misbehave(code, seconds):
         raise MemoryError("marked to run out of memory")
     elif code == -9005:
         raise ZeroDivisionError("marked as a bug")
+    elif code == -9006:
+        meeting.wait(seconds)
 
 
 def install():

@@ -21,9 +21,9 @@ class StandIn:
         self.raw, self.server = fleet.redis.raw, Server(fleet.url)
         self.beat()
 
-    def beat(self, *deliveries, routes=("ANY",)):
-        worker = ledger_fleet.Worker("stand-in", "CPU", 0, 1, 0)
-        ledger_fleet.beat(self.server, worker, routes, LEASE, deliveries, leaving=False)
+    def beat(self, *deliveries, routes=("ANY",), lease=LEASE):
+        worker = ledger_fleet.Worker("stand-in", "GPU.0", 0, 1, 0)
+        ledger_fleet.beat(self.server, worker, routes, lease, deliveries, leaving=False)
 
     def pop(self, queue=QUEUE):
         """The delivery id of the next message, once a tick has put one there."""
@@ -128,3 +128,28 @@ def test_held_requests_are_released_one_for_one(fleet, worker):
     assert worker.raw.llen(QUEUE) == 2
     assert batch[3].status() == StatusCode.INFER_NOT_STARTED
     batch.cancel()
+
+
+def test_hetero_passes_on_only_what_its_first_device_left(fleet, worker):
+    worker.beat(routes=("ANY", "GPU", "CPU"), lease=60)
+    batch = fleet.client.map(
+        [plain(seed) for seed in range(8)], MAX2, ModelConfig(device="HETERO:GPU,CPU")
+    )
+    first = worker.claim(worker.pop("poolq:queue:GPU:medium"))
+    assert (first.jobs, first.can_pass_on) == ([0, 1], True)
+    assert worker.commit(first, jobs=[1])
+    second = worker.claim(worker.pop("poolq:queue:CPU:medium"))
+    assert (second.jobs, second.can_pass_on) == ([0], False)
+    assert worker.commit(second)
+    assert_max2([batch[0].result(5), batch[1].result(5)], [plain(0), plain(1)])
+    batch.cancel()
+
+
+@pytest.mark.parametrize(
+    ("device", "routes"),
+    [("GPU.1", ["GPU.1"]), ("MULTI:GPU.2,CPU", ["CPU", "GPU.2"]), ("MULTI:GPU,CPU", ["ANY"])],
+)
+def test_a_request_is_offered_to_exactly_its_devices(fleet, device, routes):
+    job = fleet.client.submit(plain(), MAX2, ModelConfig(device=device))
+    assert fleet.redis.keys("poolq:queue:*") == [f"poolq:queue:{route}:medium" for route in routes]
+    job.cancel()

@@ -1,27 +1,27 @@
-"""Pins a worker to one device, and chooses how many requests it runs at once."""
+"""Pins a worker to one device and to its cores, and chooses how many requests it runs at once."""
 
+import os
 import secrets
 import socket
 
 from msgspec.structs import replace
 
-from poolq_shared.cores import usable_cores
+from poolq_shared.cores import parse_cores, prefer_cores, slots_and_threads, usable_cores
 from poolq_shared.launch import WorkerSettings
 from poolq_shared.selection import choose_device
 
-# One request computes while the other moves its tensors.
-_GPU_SLOTS = 2
-
 
 def pin(settings: WorkerSettings) -> WorkerSettings:
-    """The settings with every automatic choice made."""
-    device = choose_device(settings.device)
-    cores = usable_cores()
-    slots = settings.nireq or (cores if device.kind == "CPU" else _GPU_SLOTS)
-    return replace(
-        settings,
-        device=str(device),
-        nireq=slots,
-        nthreads=settings.nthreads or max(1, cores // slots),
-        name=f"{device}-{secrets.token_hex(3)}@{socket.gethostname()}",
+    """Sets the affinity mask that children inherit, and makes every automatic choice."""
+    device = choose_device(settings.device, settings.match)
+    cores = os.sched_getaffinity(0)
+    if settings.cores:
+        cores = parse_cores(settings.cores, cores)
+    if settings.affinity != "none":
+        cores = prefer_cores(cores, settings.affinity, settings.nireq * settings.nthreads)
+    os.sched_setaffinity(0, cores)
+    slots, threads = slots_and_threads(
+        device.kind, usable_cores(), settings.nireq, settings.nthreads
     )
+    name = f"{device}-{secrets.token_hex(3)}@{socket.gethostname()}"
+    return replace(settings, device=str(device), nireq=slots, nthreads=threads, name=name)

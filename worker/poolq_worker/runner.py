@@ -3,24 +3,32 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from poolq_shared.devices import parse_device
+from poolq_shared.config import ModelConfig
+from poolq_shared.devices import CPU, Device, parse_device
 from poolq_shared.errors import NetworkNotRead, NotAllocated, PoolqError, Unexpected
 from poolq_shared.launch import WorkerSettings
 from poolq_shared.ledger.attempts import Attempt, Finished
 from poolq_shared.ledger.server import Server
 from poolq_shared.ledger.stores import read_jobs
 from poolq_shared.messages import JobSpec, Result, decode_request, describe, failure
+from poolq_shared.placement import parse_placement, streams_on
 from poolq_shared.plan import can_stack, plan_for, stacked
 from poolq_shared.pooling import Pooling
+from poolq_shared.precision import for_travel, may_halve
 from poolq_shared.profile import Stage, Stopwatch
 from poolq_shared.status import StatusCode
 from poolq_shared.tensors import Inputs
 from poolq_worker.engine import Tuning, engine_for
 from poolq_worker.logs import log
+
+# What another device might not meet.
+_DEVICE_FAULTS = (StatusCode.NOT_ALLOCATED, StatusCode.NETWORK_NOT_LOADED)
 
 
 class Loaded(NamedTuple):
@@ -29,25 +37,42 @@ class Loaded(NamedTuple):
     load: Stage
 
 
-class Runner:
-    def __init__(self, server: Server, settings: WorkerSettings) -> None:
-        self.settings = settings
-        self._server = server
-        self._device = parse_device(settings.device)
+def run_attempt(server: Server, settings: WorkerSettings, attempt: Attempt) -> list[Finished]:
+    """A result for each job, but for those that HETERO passes on. Raises if Redis is away."""
+    try:
+        pooling, config, specs = _read_request(attempt)
+    except PoolqError as error:
+        return [Finished(failure(job, error)) for job in attempt.jobs]
+    device = parse_device(settings.device)
+    tuning = _tuning(settings, config, device)
+    # On the CPU, streams are threads that each take a part of the pack.
+    count = min(tuning.streams, len(specs)) if device == CPU else 1
+    tuning = tuning._replace(threads=max(1, tuning.threads // max(count, 1)))
+    runner = _Runner(server, attempt.inputs, device, pooling, tuning, may_halve(config, pooling))
+    if count > 1:
+        parts = _streams(count).map(runner.run, (specs[i::count] for i in range(count)))
+        finished = [job for part in parts for job in part]
+    else:
+        finished = runner.run(specs)
+    if attempt.can_pass_on:
+        return [job for job in finished if job.result.status not in _DEVICE_FAULTS]
+    return finished
 
-    def run(self, attempt: Attempt) -> list[Finished]:
-        """A result for each job. It raises only when Redis is out of reach."""
-        try:
-            pooling, specs = _read_request(attempt)
-        except PoolqError as error:
-            return [Finished(failure(job, error)) for job in attempt.jobs]
 
+class _Runner(NamedTuple):
+    server: Server
+    store: str
+    device: Device
+    pooling: Pooling
+    tuning: Tuning
+    halve: bool
+
+    def run(self, specs: Sequence[JobSpec]) -> list[Finished]:
+        watch = Stopwatch()
+        found = read_jobs(self.server, self.store, [(spec.index, spec.tensors()) for spec in specs])
+        load = watch.stage("load", "redis").shared_by(max(len(specs), 1))
         finished = []
         alike: dict[object, list[Loaded]] = defaultdict(list)
-        wanted = [(spec.index, spec.tensors()) for spec in specs]
-        watch = Stopwatch()
-        found = read_jobs(self._server, attempt.inputs, wanted)
-        load = watch.stage("load", "redis").shared_by(max(len(specs), 1))
         for spec, arrays in zip(specs, found, strict=True):
             if isinstance(arrays, PoolqError):
                 finished.append(_failed(spec, arrays))
@@ -56,51 +81,73 @@ class Runner:
                     Loaded(spec, spec.inputs(arrays), load)
                 )
         for jobs in alike.values():
-            finished += self._run_alike(pooling, jobs)
+            finished += self._run_alike(jobs)
         return finished
 
-    def _run_alike(self, pooling: Pooling, jobs: Sequence[Loaded]) -> list[Finished]:
+    def _run_alike(self, jobs: Sequence[Loaded]) -> list[Finished]:
         """Pools jobs of one shape in one call. If that fails, each job is tried alone."""
         try:
-            return self._pool(pooling, jobs)
+            return self._pool(jobs)
         except PoolqError as error:
             fault = error
         except MemoryError as error:
             fault = NotAllocated(f"the worker is out of memory: {error}")
         except Exception as error:
             log.exception("a job met a bug")
-            fault = Unexpected(f"{error!r}; the log of {self.settings.name} has the traceback")
+            fault = Unexpected(f"{error!r}; the worker's log has the traceback")
         if len(jobs) == 1:
             return [_failed(jobs[0].spec, fault)._replace(stages=[jobs[0].load])]
-        return [finished for job in jobs for finished in self._run_alike(pooling, [job])]
+        return self._run_apart(jobs)
 
-    def _pool(self, pooling: Pooling, jobs: Sequence[Loaded]) -> list[Finished]:
-        resolved, inputs = plan_for(pooling, *jobs[0].inputs), jobs[0].inputs
+    def _run_apart(self, jobs: Sequence[Loaded]) -> list[Finished]:
+        return [finished for job in jobs for finished in self._run_alike([job])]
+
+    def _pool(self, jobs: Sequence[Loaded]) -> list[Finished]:
+        inputs = jobs[0].inputs
+        resolved = plan_for(self.pooling, *inputs)
         if len(jobs) > 1:
             if not can_stack(resolved):
-                return [finished for job in jobs for finished in self._run_alike(pooling, [job])]
+                return self._run_apart(jobs)
             resolved = stacked(resolved, len(jobs))
             columns = zip(*(job.inputs for job in jobs), strict=True)
             inputs = Inputs._make(None if c[0] is None else np.array(c) for c in columns)
-        pooled = engine_for(self._device).run(resolved, inputs, Tuning(self.settings.nthreads))
+        pooled = engine_for(self.device).run(resolved, inputs, self.tuning)
         stages = (jobs[0].load, *(stage.shared_by(len(jobs)) for stage in pooled.stages))
         outputs = (
             list(zip(*pooled.arrays, strict=True)) if len(jobs) > 1 else [tuple(pooled.arrays)]
         )
-        tensors = tuple(map(describe, outputs[0]))
-        return [
-            Finished(Result(spec.index, StatusCode.OK, "", tensors, spec.target), arrays, stages)
-            for (spec, _, _), arrays in zip(jobs, outputs, strict=True)
-        ]
+        tensors, finished = tuple(map(describe, outputs[0])), []
+        for (spec, _, _), arrays in zip(jobs, outputs, strict=True):
+            if self.halve:
+                tensors, arrays = zip(*(for_travel(array, True) for array in arrays), strict=True)
+            result = Result(spec.index, StatusCode.OK, "", tensors, spec.target)
+            finished.append(Finished(result, arrays, stages))
+        return finished
 
 
-def _read_request(attempt: Attempt) -> tuple[Pooling, list[JobSpec]]:
+def _read_request(attempt: Attempt) -> tuple[Pooling, ModelConfig, list[JobSpec]]:
+    """Its settings are checked again here, so only valid ones reach a kernel's source."""
     request = decode_request(attempt.description)
     specs = {spec.index: spec for spec in request.jobs if spec.x is not None}
     try:
-        return Pooling(**request.pooling), [specs[job] for job in attempt.jobs]
+        jobs = [specs[job] for job in attempt.jobs]
+        return Pooling(**request.pooling), ModelConfig(**request.config), jobs
     except (TypeError, KeyError) as error:
         raise NetworkNotRead(f"the request cannot be read: {error!r}") from error
+
+
+def _tuning(settings: WorkerSettings, config: ModelConfig, device: Device) -> Tuning:
+    placement = parse_placement(config.device)
+    return Tuning(
+        threads=min(settings.nthreads, config.num_threads or settings.nthreads),
+        streams=streams_on(config.num_streams, device) or int(config.performance == "latency"),
+        blocking=placement.policy == "MULTI" and CPU in placement.devices,
+    )
+
+
+@cache
+def _streams(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, thread_name_prefix="poolq-stream")
 
 
 def _failed(spec: JobSpec, error: PoolqError) -> Finished:

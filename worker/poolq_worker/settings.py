@@ -17,3 +17,7 @@ def read_settings() -> WorkerSettings:
 @cache
 def ledger_server() -> Server:
     return Server(resolve_url(None))
+
+
+# In a child, the environment holds what the parent has resolved, and no longer changes.
+pinned_settings = cache(read_settings)

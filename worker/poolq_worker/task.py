@@ -1,10 +1,9 @@
 """The one Celery task: claim a request, run its jobs, commit their outcomes."""
 
 import time
-from functools import cache
 from typing import Any
 
-from billiard.exceptions import WorkerLostError
+from billiard.exceptions import TimeLimitExceeded, WorkerLostError
 from celery import signals
 from celery.worker.request import Request
 
@@ -13,32 +12,23 @@ from poolq_shared.ledger.attempts import claim, commit
 from poolq_worker.app import app
 from poolq_worker.heartbeat import Casualty, note_casualty
 from poolq_worker.logs import configure_logging, log
-from poolq_worker.runner import Runner
-from poolq_worker.settings import ledger_server, read_settings
+from poolq_worker.runner import run_attempt
+from poolq_worker.settings import ledger_server, pinned_settings, read_settings
 
 
 class WatchedRequest(Request):  # type: ignore[misc]
     """The parent's view of a delivery. It tells the ledger when the child that ran it is gone."""
 
-    def on_timeout(self, soft: bool, timeout: float) -> None:
-        note_casualty(Casualty(self.id, "time_limit", ""))
-        super().on_timeout(soft, timeout)
-
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> None:
         error = getattr(exc_info.exception, "exc", exc_info.exception)
+        cause = "time_limit" if isinstance(error, TimeLimitExceeded) else "crash"
         detail = str(error) if isinstance(error, WorkerLostError) else type(error).__name__
-        note_casualty(Casualty(self.id, "crash", detail))
+        note_casualty(Casualty(self.id, cause, detail))
         super().on_failure(exc_info, *args, **kwargs)
 
 
-@cache
-def _runner() -> Runner:
-    return Runner(ledger_server(), read_settings())
-
-
 def _run(task: Any, request: str) -> None:
-    runner, server = _runner(), ledger_server()
-    settings = runner.settings
+    settings, server = pinned_settings(), ledger_server()
     started = time.perf_counter()
     try:
         attempt = claim(
@@ -46,7 +36,7 @@ def _run(task: Any, request: str) -> None:
         )
         if attempt is None:
             return
-        finished = runner.run(attempt)
+        finished = run_attempt(server, settings, attempt)
         committed = commit(server, attempt, finished)
     except GeneralError as error:  # Its lease will expire, and it will run again.
         log.warning("request %s was dropped: %s", request, error)

@@ -4,6 +4,8 @@ import sys
 
 import click
 
+from poolq.cli.devices import devices
+from poolq.cli.plan import plan
 from poolq.cli.pooling_commands import run, submit
 from poolq.cli.terminal import say
 from poolq.cli.worker import worker
@@ -11,7 +13,8 @@ from poolq_shared.errors import PoolqError
 
 
 @click.group(
-    commands=[run, submit, worker], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[run, submit, worker, plan, devices],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="poolq")
 def poolq() -> None:

@@ -2,11 +2,10 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from poolq.batch import Batch
 from poolq.cli.terminal import say
-from poolq.direct import pool
+from poolq.direct import run_here
 from poolq.intake import Order, check
 from poolq.outcome import Outcome
 from poolq.progress import progress_bar
@@ -16,6 +15,7 @@ from poolq_shared import formats
 from poolq_shared.config import ModelConfig
 from poolq_shared.errors import PoolqError
 from poolq_shared.ledger.fleet import live_workers
+from poolq_shared.profile import Profile, Stopwatch, profile_of
 from poolq_shared.routing import unserved_advice
 from poolq_shared.status import StatusCode
 
@@ -48,17 +48,20 @@ def run_direct(orders: Sequence[Order], config: ModelConfig) -> list[Outcome]:
     with progress_bar(len(orders), shown=sys.stderr.isatty()) as advance:
         for index, order in enumerate(orders):
             try:
-                outcomes.append(Outcome(index, StatusCode.OK, output=_run_here(order, config)))
+                profile = _write_here(order, config)
+                outcomes.append(Outcome(index, StatusCode.OK, output=order.out, profile=profile))
             except PoolqError as error:
                 outcomes.append(Outcome(index, error.status, error.message))
             advance(index + 1)
     return outcomes
 
 
-def _run_here(order: Order, config: ModelConfig) -> Path:
+def _write_here(order: Order, config: ModelConfig) -> Profile:
     assert order.out is not None
-    _, resolved, (x, mask, indices) = check(order)
-    result = pool(x, resolved.pooling, device=config.device, mask=mask, indices=indices)
-    arrays = result if isinstance(result, tuple) else [result]
+    watch = Stopwatch()
+    _, resolved, inputs = check(order)
+    load = watch.stage("load", "file")
+    arrays, profile = run_here(resolved, inputs, config)
+    watch = Stopwatch()
     formats.write(order.out, arrays, overwrite=order.overwrite)
-    return order.out
+    return profile_of(*profile, load, watch.stage("store", "file"))

@@ -4,11 +4,34 @@ import glob
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import click
+
+from poolq.cli.options import together
 from poolq.intake import Order
 from poolq.naming import orders_into, without_clashes
 from poolq_shared import formats
 from poolq_shared.errors import NotFound, ParameterMismatch
+from poolq_shared.pooling import Pooling
+
+input_options = together(
+    click.argument("inputs", nargs=-1, required=True),
+    click.option("--key", help="The array to read, in a file that holds several."),
+    click.option(
+        "--mask", type=Path, metavar="FILE", help="An array that is 0 where to leave out."
+    ),
+    click.option(
+        "--indices", type=Path, metavar="FILE", help="For backward: a .npy, or --save-index's .npz."
+    ),
+)
+
+
+def order_like(pooling: Pooling, flags: dict[str, Any]) -> Order:
+    """What the orders of a command have in common."""
+    mask = flags["mask"] and formats.load(flags["mask"])
+    indices = flags["indices"] and formats.load(flags["indices"], "indices")
+    return Order(None, pooling, None, flags.get("overwrite", False), mask, indices, flags["key"])
 
 
 def expand(arguments: Iterable[str]) -> list[Path]:

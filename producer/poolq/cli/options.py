@@ -80,7 +80,9 @@ pooling_options = together(
 )
 
 config_options = together(
-    click.option("-d", "--device", help="AUTO (default), CPU, GPU or GPU.1."),
+    click.option(
+        "-d", "--device", help="AUTO (default), CPU, GPU, GPU.1, MULTI:GPU,CPU or HETERO:GPU,CPU."
+    ),
     click.option(
         "--nireq",
         "--max-async-requests",
@@ -88,6 +90,24 @@ config_options = together(
         type=int,
         help="The most requests that run at once. Default: no limit.",
     ),
+    click.option(
+        "--nstreams",
+        "--num-streams",
+        "num_streams",
+        help="Parts of a request at once: 2, or CPU:2,GPU:4.",
+    ),
+    click.option(
+        "--nthreads", "--num-threads", "num_threads", type=int, help="A cap on a request's threads."
+    ),
+    click.option("--priority", help="low, medium (default) or high."),
+    click.option("--performance", help="throughput (default), or latency for no packing."),
+    click.option(
+        "--precision", help="exact (default), or preferred_fp16 to halve float32 in transit."
+    ),
+    click.option(
+        "--queue-timeout", type=float, help="Seconds to wait with no worker for the device."
+    ),
+    click.option("--time-limit", type=float, help="Seconds that a request may run. Default: 3600."),
 )
 
 redis_option = click.option(

@@ -1,16 +1,21 @@
 """Tells how a command's jobs ended."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from poolq.cli.terminal import printable, say
+from msgspec.structs import asdict
+
+from poolq.cli.terminal import printable, say, table
 from poolq.outcome import Outcome
 
 _FAILURES_SHOWN = 20
 
 
-def summarize(outcomes: Sequence[Outcome], batch: str | None, *, as_json: bool) -> int:
+def summarize(
+    outcomes: Sequence[Outcome], batch: str | None, *, as_json: bool, profile: bool = False
+) -> int:
     """Prints the summary, and returns the exit status."""
     failed = [outcome for outcome in outcomes if outcome.status]
     for outcome in failed[:_FAILURES_SHOWN]:
@@ -19,16 +24,37 @@ def summarize(outcomes: Sequence[Outcome], batch: str | None, *, as_json: bool) 
         say(f"... and {len(failed) - _FAILURES_SHOWN} more, which --json lists")
     done = len(outcomes) - len(failed)
     if as_json:
-        jobs = [_as_json(outcome) for outcome in outcomes]
+        jobs = [_as_json(outcome, profile) for outcome in outcomes]
         print(json.dumps({"batch": batch, "ok": done, "failed": len(failed), "jobs": jobs}))
     elif len(outcomes) == done == 1:
         print(printable(f"Wrote {outcomes[0].output}"))
     else:
         print(f"{done} of {len(outcomes)} jobs OK")
+    if profile and not as_json:
+        print(_profile_table(outcomes))
     return int(bool(failed))
 
 
-def _as_json(outcome: Outcome) -> dict[str, Any]:
+def _profile_table(outcomes: Sequence[Outcome]) -> str:
+    groups = defaultdict(list)
+    for outcome in outcomes:
+        for stage in outcome.profile:
+            groups[stage.execution_index, stage.layer_type, stage.status, stage.exec_type].append(
+                stage
+            )
+    rows = [
+        (
+            *key[1:],
+            len(stages),
+            f"{sum(stage.real_time_us for stage in stages) / 1000:.3f}",
+            f"{sum(stage.cpu_us for stage in stages) / 1000:.3f}",
+        )
+        for key, stages in sorted(groups.items())
+    ]
+    return table(("Stage", "Status", "Ran as", "Jobs", "Real ms", "CPU ms"), rows)
+
+
+def _as_json(outcome: Outcome, profile: bool) -> dict[str, Any]:
     return {
         "index": outcome.index,
         "status": outcome.status.name,
@@ -37,4 +63,5 @@ def _as_json(outcome: Outcome) -> dict[str, Any]:
         "worker": outcome.worker,
         "device": outcome.device,
         "attempts": outcome.attempts,
+        **({"profile": [asdict(stage) for stage in outcome.profile]} if profile else {}),
     }

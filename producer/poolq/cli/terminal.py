@@ -1,6 +1,7 @@
 """Prints users' text as text: a file's name can hold escape sequences."""
 
 import sys
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: object) -> str:
@@ -10,3 +11,17 @@ def printable(text: object) -> str:
 def say(text: object) -> None:
     """One line on standard error."""
     print(printable(text), file=sys.stderr)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def human_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"

@@ -13,12 +13,28 @@ from poolq_shared.ledger.fleet import DEFAULT_LEASE
 
 
 @click.command()
-@click.option("-d", "--device", default="CPU", help="CPU (default), GPU or GPU.1.")
+@click.option("-d", "--device", default="", help="CPU (default), GPU or GPU.1.")
+@click.option(
+    "--match", multiple=True, help="Pick the GPU whose name or UUID holds this. Repeatable."
+)
 @click.option(
     "--nireq",
     type=click.IntRange(0, 1024),
     default=0,
     help="How many requests run at once. Default: the best for the device.",
+)
+@click.option(
+    "--nthreads",
+    type=click.IntRange(0, 1024),
+    default=0,
+    help="Threads for each request. Default: its share of the cores.",
+)
+@click.option("--cores", default="", metavar="LIST", help="The cores to run on, such as 0-3,8.")
+@click.option(
+    "--affinity",
+    type=click.Choice(["none", "big", "little"]),
+    default="none",
+    help="The kind of core to take first.",
 )
 @click.option(
     "--lease",
@@ -31,7 +47,7 @@ from poolq_shared.ledger.fleet import DEFAULT_LEASE
 def worker(redis: str | None, **flags: Any) -> None:
     """Run jobs on one device, until SIGTERM or Ctrl-C."""
     with options.as_usage_error():
-        parse_device(flags["device"])
+        parse_device(flags["device"] or "CPU")
     settings = WorkerSettings(**flags)
     # The worker replaces this process, so signals reach it and no password stays in its arguments.
     environment = {**os.environ, URL_VARIABLE: resolve_url(redis), **settings.to_environment()}

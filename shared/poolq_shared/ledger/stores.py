@@ -81,7 +81,8 @@ def _read_small(
         fault = None
         for tensor, size, chunk in zip(tensors, job_sizes, chunks, strict=False):
             if chunk is not None and len(chunk) == size:
-                arrays.append(np.ndarray(tensor.shape, DTYPES[tensor.dtype], bytearray(chunk)))
+                array: Array = np.ndarray(tensor.shape, DTYPES[tensor.dtype], bytearray(chunk))
+                arrays.append(_restored(tensor, array))
             else:
                 fault = _fault(chunk is None, tensor)
         found.append(fault or arrays)
@@ -109,9 +110,13 @@ def _read_large(server: Server, store: str, job: int, tensors: Sequence[Tensor])
             if chunk is None or len(chunk) != len(part):
                 raise _fault(chunk is None, tensor)
             part[:] = chunk
-        arrays.append(array)
+        arrays.append(_restored(tensor, array))
         first += count
     return arrays
+
+
+def _restored(tensor: Tensor, array: Array) -> Array:
+    return array.astype(np.float32) if tensor.halved else array
 
 
 def _fault(missing: bool, tensor: Tensor) -> PoolqError:

@@ -1,0 +1,35 @@
+"""Decides where one request ends and the next begins."""
+
+from poolq_shared.config import ModelConfig
+from poolq_shared.ledger.stores import CHUNK
+
+# Past these, a request's fixed cost no longer shows beside that of its jobs.
+_PACK_JOBS = 256
+_PACK_BYTES = 2 * CHUNK
+# Requests for each slot of the fleet, so that a small batch still spreads evenly.
+_REQUESTS_PER_SLOT = 4
+# What Redis spends on a job besides its tensors.
+_JOB_OVERHEAD = 256
+
+
+class Packer:
+    """Counts the jobs of the open request. With no `expected` total, packs grow with the batch."""
+
+    def __init__(self, config: ModelConfig, expected: int, slots: int) -> None:
+        self._most = 1 if config.performance == "latency" else _PACK_JOBS
+        self._expected = expected
+        self._shares = _REQUESTS_PER_SLOT * max(slots, 1)
+        self.total = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self.jobs = self.room = 0
+        self._limit = min(max(self._expected, self.total) // self._shares, self._most)
+
+    def add(self, input_bytes: int, output_bytes: int) -> bool:
+        """Counts a job, and says whether the request must go now."""
+        self.total += 1
+        self.jobs += 1
+        self.room += input_bytes + output_bytes + _JOB_OVERHEAD
+        # An array beyond one chunk is not copied, so it must go before the caller can change it.
+        return self.jobs >= self._limit or self.room >= _PACK_BYTES or input_bytes > CHUNK
