@@ -26,14 +26,27 @@ def pytest_runtest_setup(item):
 def pytest_configure(config):
     """Keeps compiled kernels in pytest's cache, and the developer's Redis out of reach."""
     os.environ.setdefault("POOLQ_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes import poolq.
     os.environ["POOLQ_REDIS_URL"] = "unix:///nonexistent/redis.sock"
 
 
 @pytest.fixture
-def fleet():
+def make_fleet():
+    """Starts a Redis with these options. The test fails if it leaves a key that never expires."""
+    with ExitStack() as stack:
+
+        def make(*options, **named):
+            fleet = stack.enter_context(Fleet(*options, **named))
+            stack.callback(fleet.assert_everything_expires)
+            return fleet
+
+        yield make
+
+
+@pytest.fixture
+def fleet(make_fleet):
     """A Redis of the test's own, with no worker yet."""
-    with Fleet() as fleet:
-        yield fleet
+    return make_fleet()
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +67,9 @@ def _served_fleets():
 @pytest.fixture(params=["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
 def served(request, _served_fleets):
     """A shared fleet: two workers of two slots each, on the CPU and then on a GPU."""
-    return _served_fleets(request.param)
+    fleet = _served_fleets(request.param)
+    yield fleet
+    fleet.assert_everything_expires()
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import numpy as np
 
 import poolq
 
-SLEEP, HOLD_GIL, SEGFAULT, OUT_OF_MEMORY, BUG, MEET_ANOTHER = range(-9001, -9007, -1)
+SLEEP, HOLD_GIL, SEGFAULT, OUT_OF_MEMORY, BUG, MEET_ANOTHER, BREAK_CUDA = range(-9001, -9008, -1)
 MAX2 = poolq.Pooling("max", 2)
 
 _path = [str(Path(__file__).parent / "faults"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]

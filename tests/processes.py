@@ -1,6 +1,7 @@
 """Real Redis servers and workers, for tests and benchmarks to start, signal and kill."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -15,9 +16,11 @@ import redis
 
 import poolq
 from poolq.local_fleet import find_redis_server
+from poolq_shared.ledger.fleet import tick
 
 ROOT = Path(__file__).parent.parent
 POOLQ = [sys.executable, "-m", "poolq"]
+LASTING_KEYS = re.compile(r"poolq:(state|room|expiries|_kombu\.binding.*)")
 
 
 def wait_until(condition, timeout=60):
@@ -159,3 +162,19 @@ class Fleet:
         for worker in self.workers:
             worker.close()
         self.redis.close()
+
+    def assert_everything_expires(self):
+        """Once every job has an outcome, only a named few keys lack an expiry."""
+        raw = self.redis.raw
+
+        def lasting():
+            for key in self.redis.keys("poolq:batch:*:open"):
+                self.client.batch(key.split(":")[2]).cancel()
+            raw.hdel("poolq:state", "tick", "paused")
+            tick(self.client._session.server)
+            keys = self.redis.keys("poolq:*")
+            return [key for key in keys if raw.ttl(key) == -1 and not LASTING_KEYS.fullmatch(key)]
+
+        with suppress(AssertionError):
+            wait_until(lambda: not lasting(), 10)
+        assert lasting() == []

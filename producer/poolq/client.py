@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from poolq.batch import Batch
-from poolq.intake import Order, check, path_of
+from poolq.intake import Order, path_of
 from poolq.job import Job
 from poolq.naming import orders_into, without_clashes
 from poolq.query import Query, ask
@@ -18,11 +18,11 @@ from poolq.session import Session
 from poolq.submission import Submission, too_many_jobs
 from poolq.tracker import Tracker
 from poolq_shared.config import ModelConfig
-from poolq_shared.errors import invalid
+from poolq_shared.errors import OutOfBounds, invalid
 from poolq_shared.fields import flag
 from poolq_shared.ledger.address import resolve_url
 from poolq_shared.ledger.fleet import Worker, live_workers
-from poolq_shared.limits import MAX_BATCH_JOBS
+from poolq_shared.limits import MAX_BATCH_JOBS, MAX_KEY_LENGTH
 from poolq_shared.pooling import Pooling, require_pooling
 
 PathLike = str | os.PathLike[str]
@@ -75,11 +75,11 @@ class Client:
         """
         config = _require_config(config)
         order = _blank_order(pooling, key, overwrite)
-        checked = check(order._replace(x=x, out=_out_path(out), mask=mask, indices=indices))
+        order = order._replace(x=x, out=_out_path(out), mask=mask, indices=indices)
         submission = Submission(self._session, config, single=True)
         # Counting the unfinished jobs and joining them are two steps.
         with nullcontext() if block else self._admission:
-            submission.add_checked(checked, block=block)
+            submission.add_or_raise(order, block=block)
         return Job(submission.tracker, 0)
 
     def map(
@@ -158,6 +158,8 @@ class Client:
 def _blank_order(pooling: object, key: object, overwrite: object) -> Order:
     if key is not None and not isinstance(key, str):
         raise invalid("key", key, "the name of an array in the file")
+    if len(key or "") > MAX_KEY_LENGTH:
+        raise OutOfBounds(f"key may have {MAX_KEY_LENGTH:,} characters at most")
     return Order(None, require_pooling(pooling), overwrite=flag("overwrite", overwrite), key=key)
 
 

@@ -1,5 +1,6 @@
 """Reads and checks one job's input, before anything is queued."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,31 +38,26 @@ class Checked(NamedTuple):
     order: Order
     plan: Plan
     inputs: Inputs
+    shape: tuple[int, ...]  # Of the input, which need not be loaded.
+
+    @property
+    def input_bytes(self) -> int:
+        return math.prod(self.shape) * self.plan.problem.dtype.itemsize
 
 
 def path_of(x: object) -> Path | None:
     return Path(os.fsdecode(x)).absolute() if isinstance(x, str | os.PathLike) else None
 
 
-class Preview(NamedTuple):
-    plan: Plan
-    shape: tuple[int, ...]  # Of the input.
-
-
-def preview(order: Order) -> Preview:
+def check(order: Order, *, load: bool = True) -> Checked:
     """Raises whatever the input's shape and dtype, or the output's name, rule out."""
-    return _with_source(order, lambda source: Preview(_plan(order, source)[0], source.shape))
 
-
-def check(order: Order) -> Checked:
-    """Raises what `preview` does, and loads the input."""
-
-    def load(source: Source) -> Checked:
+    def use(source: Source) -> Checked:
         resolved, mask, indices = _plan(order, source)
-        x = source.read().astype(resolved.problem.dtype, copy=False)
-        return Checked(order, resolved, Inputs(x, mask, indices))
+        x = source.read().astype(resolved.problem.dtype, copy=False) if load else None
+        return Checked(order, resolved, Inputs(x, mask, indices), source.shape)
 
-    return _with_source(order, load)
+    return _with_source(order, use)
 
 
 def _with_source(order: Order, use: Callable[[Source], T]) -> T:

@@ -64,7 +64,7 @@ def local(devices: str | Iterable[str] | None = None, *, nireq: int = 0) -> Clie
     url = f"unix://{quote(str(socket))}"
     processes = [{"command": _redis_command(server, socket), "environment": {}}]
     for device in chosen:
-        settings = WorkerSettings(device=str(device), nireq=nireq, quiet=True)
+        settings = WorkerSettings(device=str(device), nireq=nireq, allow=("/",), quiet=True)
         environment = {
             URL_VARIABLE: url,
             "TMPDIR": str(folder),

@@ -8,8 +8,6 @@ _PACK_JOBS = 256
 _PACK_BYTES = 2 * CHUNK
 # Requests for each slot of the fleet, so that a small batch still spreads evenly.
 _REQUESTS_PER_SLOT = 4
-# What Redis spends on a job besides its tensors.
-_JOB_OVERHEAD = 256
 
 
 class Packer:
@@ -23,13 +21,13 @@ class Packer:
         self.reset()
 
     def reset(self) -> None:
-        self.jobs = self.room = 0
+        self.jobs = self._bytes = 0
         self._limit = min(max(self._expected, self.total) // self._shares, self._most)
 
     def add(self, input_bytes: int, output_bytes: int) -> bool:
         """Counts a job, and says whether the request must go now."""
         self.total += 1
         self.jobs += 1
-        self.room += input_bytes + output_bytes + _JOB_OVERHEAD
+        self._bytes += input_bytes + output_bytes
         # An array beyond one chunk is not copied, so it must go before the caller can change it.
-        return self.jobs >= self._limit or self.room >= _PACK_BYTES or input_bytes > CHUNK
+        return self.jobs >= self._limit or self._bytes >= _PACK_BYTES or input_bytes > CHUNK

@@ -1,5 +1,6 @@
 """What the handles of one client share: its connection, and its wait for room in Redis."""
 
+import os
 import secrets
 import time
 from collections.abc import MutableMapping
@@ -25,6 +26,7 @@ class Session:
     def __init__(self, url: str) -> None:
         self.server = Server(url)
         self.id = secrets.token_hex(8)
+        self._pid = os.getpid()
         self._maxmemory = int(self.server.info()["maxmemory"])
         # An output whose handle was dropped stays in Redis, for whoever holds its id. One that
         # goes to a file is still this client's to write.
@@ -33,6 +35,7 @@ class Session:
 
     def follow(self, tracker: Tracker, *, writes_files: bool) -> None:
         """Lets a wait for room collect this batch's finished outputs."""
+        self._forget_parents_batches()
         (self._writing if writes_files else self._held)[tracker.batch] = tracker
 
     def record(self, draft: Draft, *, block: bool) -> None:
@@ -67,6 +70,7 @@ class Session:
         return max(budget, min(room + budget // 4, largest))
 
     def _collect_own(self) -> bool:
+        self._forget_parents_batches()
         for trackers in (self._writing, self._held):
             for batch, tracker in list(trackers.items()):
                 freed = tracker.collect_finished()
@@ -75,6 +79,11 @@ class Session:
                 if freed:
                     return True
         return False
+
+    def _forget_parents_batches(self) -> None:
+        """After a fork, their outputs are the parent's to collect."""
+        if self._pid != os.getpid():
+            self._pid, self._held, self._writing = os.getpid(), WeakValueDictionary(), {}
 
     def _busy(self, draft: Draft) -> RequestBusy:
         holders = recording.room_by_batch(self.server).most_common(5)

@@ -20,3 +20,6 @@ MAX_MESSAGE_BYTES = 4096
 
 # A `time_limit` or `queue_timeout`: three weeks, which still fits 32 bits of milliseconds.
 MAX_SECONDS = 21 * 24 * 3600
+
+# The name of an array in a file.
+MAX_KEY_LENGTH = 1024

@@ -18,6 +18,7 @@ from poolq_shared.tensors import Inputs
 
 FORMAT = 1
 
+Stamp = tuple[int, int]  # A file's size, and its time of change in nanoseconds.
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 _DType = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -38,6 +39,7 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
 
     path: bytes
     overwrite: bool = False
+    by_worker: bool = False  # Otherwise the output travels, and whoever collects it writes it.
 
 
 class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -47,16 +49,20 @@ class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
     indices: Tensor | None = None
     source: bytes = b""  # The file that the input came from.
     key: str | None = None
+    stamp: Stamp | None = None  # If set, the worker reads `source`, and `x` does not travel.
     target: Target | None = None
 
     def tensors(self) -> list[Tensor]:
-        """The job's inputs, in the order in which they are stored."""
-        return [tensor for tensor in (self.x, self.mask, self.indices) if tensor is not None]
+        """The inputs that travel, in the order in which they are stored."""
+        return [tensor for tensor in self._travelling() if tensor is not None]
 
     def inputs(self, arrays: Iterable[Array]) -> Inputs:
         """Names the arrays that `tensors` describes."""
         rest = iter(arrays)
-        return Inputs._make(t and next(rest) for t in (self.x, self.mask, self.indices))
+        return Inputs._make(tensor and next(rest) for tensor in self._travelling())
+
+    def _travelling(self) -> tuple[Tensor | None, ...]:
+        return None if self.stamp else self.x, self.mask, self.indices
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):

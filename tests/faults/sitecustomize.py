@@ -24,6 +24,10 @@ def misbehave(code, seconds):
         raise ZeroDivisionError("marked as a bug")
     elif code == -9006:
         meeting.wait(seconds)
+    elif code == -9007:
+        import cupy
+
+        cupy.RawKernel('extern "C" __global__ void k(int* p) { *p = 1; }', "k")((1,), (1,), (8,))
 
 
 def install():

@@ -75,7 +75,9 @@ class Heartbeat(threading.Thread):
         settings, server = self._settings, ledger_server()
         running = list(state.requests)
         busy = min(len(running), settings.nireq)
-        worker = fleet.Worker(settings.name, settings.device, os.getpid(), settings.nireq, busy)
+        worker = fleet.Worker(
+            settings.name, settings.device, os.getpid(), settings.nireq, busy, settings.allow
+        )
         fleet.beat(server, worker, self._routes, settings.lease, running, leaving=self._leaving)
         while _casualties:
             delivery, cause, detail = _casualties[0]

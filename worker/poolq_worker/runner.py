@@ -24,17 +24,15 @@ from poolq_shared.precision import for_travel, may_halve
 from poolq_shared.profile import Stage, Stopwatch
 from poolq_shared.status import StatusCode
 from poolq_shared.tensors import Inputs
-from poolq_worker.engine import Tuning, engine_for
+from poolq_worker.engine import Tuning, engine_for, engine_is_broken
+from poolq_worker.files import read_input, write_outputs
 from poolq_worker.logs import log
 
 # What another device might not meet.
 _DEVICE_FAULTS = (StatusCode.NOT_ALLOCATED, StatusCode.NETWORK_NOT_LOADED)
 
 
-class Loaded(NamedTuple):
-    spec: JobSpec
-    inputs: Inputs
-    load: Stage
+Loaded = tuple[JobSpec, Inputs]
 
 
 def run_attempt(server: Server, settings: WorkerSettings, attempt: Attempt) -> list[Finished]:
@@ -48,20 +46,23 @@ def run_attempt(server: Server, settings: WorkerSettings, attempt: Attempt) -> l
     # On the CPU, streams are threads that each take a part of the pack.
     count = min(tuning.streams, len(specs)) if device == CPU else 1
     tuning = tuning._replace(threads=max(1, tuning.threads // max(count, 1)))
-    runner = _Runner(server, attempt.inputs, device, pooling, tuning, may_halve(config, pooling))
+    runner = _Runner(
+        server, attempt.inputs, settings.allow, device, pooling, tuning, may_halve(config, pooling)
+    )
     if count > 1:
         parts = _streams(count).map(runner.run, (specs[i::count] for i in range(count)))
         finished = [job for part in parts for job in part]
     else:
         finished = runner.run(specs)
     if attempt.can_pass_on:
-        return [job for job in finished if job.result.status not in _DEVICE_FAULTS]
-    return finished
+        finished = [job for job in finished if job.result.status not in _DEVICE_FAULTS]
+    return write_outputs(server, attempt, finished, settings.allow)
 
 
 class _Runner(NamedTuple):
     server: Server
     store: str
+    allow: Sequence[str]
     device: Device
     pooling: Pooling
     tuning: Tuning
@@ -70,24 +71,31 @@ class _Runner(NamedTuple):
     def run(self, specs: Sequence[JobSpec]) -> list[Finished]:
         watch = Stopwatch()
         found = read_jobs(self.server, self.store, [(spec.index, spec.tensors()) for spec in specs])
-        load = watch.stage("load", "redis").shared_by(max(len(specs), 1))
         finished = []
         alike: dict[object, list[Loaded]] = defaultdict(list)
         for spec, arrays in zip(specs, found, strict=True):
-            if isinstance(arrays, PoolqError):
-                finished.append(_failed(spec, arrays))
+            try:
+                if isinstance(arrays, PoolqError):
+                    raise arrays
+                inputs = spec.inputs(arrays)
+                if spec.stamp:
+                    inputs = inputs._replace(x=read_input(spec, self.allow))
+            except PoolqError as error:
+                finished.append(_failed(spec, error))
             else:
-                alike[spec.x, spec.mask, spec.indices].append(
-                    Loaded(spec, spec.inputs(arrays), load)
+                alike[inputs.x.shape, inputs.x.dtype, spec.mask, spec.indices].append(
+                    (spec, inputs)
                 )
+        route = "file" if any(spec.stamp for spec in specs) else "redis"
+        load = watch.stage("load", route).shared_by(max(len(specs), 1))
         for jobs in alike.values():
-            finished += self._run_alike(jobs)
+            finished += self._run_alike(jobs, load)
         return finished
 
-    def _run_alike(self, jobs: Sequence[Loaded]) -> list[Finished]:
+    def _run_alike(self, jobs: Sequence[Loaded], load: Stage) -> list[Finished]:
         """Pools jobs of one shape in one call. If that fails, each job is tried alone."""
         try:
-            return self._pool(jobs)
+            return self._pool(jobs, load)
         except PoolqError as error:
             fault = error
         except MemoryError as error:
@@ -95,30 +103,36 @@ class _Runner(NamedTuple):
         except Exception as error:
             log.exception("a job met a bug")
             fault = Unexpected(f"{error!r}; the worker's log has the traceback")
+        if engine_is_broken(self.device):
+            log.error(
+                "the CUDA context is broken, so this process makes way for another: %s", fault
+            )
+            os._exit(os.EX_SOFTWARE)
         if len(jobs) == 1:
-            return [_failed(jobs[0].spec, fault)._replace(stages=[jobs[0].load])]
-        return self._run_apart(jobs)
+            return [_failed(jobs[0][0], fault)._replace(stages=[load])]
+        return self._run_apart(jobs, load)
 
-    def _run_apart(self, jobs: Sequence[Loaded]) -> list[Finished]:
-        return [finished for job in jobs for finished in self._run_alike([job])]
+    def _run_apart(self, jobs: Sequence[Loaded], load: Stage) -> list[Finished]:
+        return [finished for job in jobs for finished in self._run_alike([job], load)]
 
-    def _pool(self, jobs: Sequence[Loaded]) -> list[Finished]:
-        inputs = jobs[0].inputs
+    def _pool(self, jobs: Sequence[Loaded], load: Stage) -> list[Finished]:
+        inputs = jobs[0][1]
         resolved = plan_for(self.pooling, *inputs)
         if len(jobs) > 1:
             if not can_stack(resolved):
-                return self._run_apart(jobs)
+                return self._run_apart(jobs, load)
             resolved = stacked(resolved, len(jobs))
-            columns = zip(*(job.inputs for job in jobs), strict=True)
+            columns = zip(*(inputs for _, inputs in jobs), strict=True)
             inputs = Inputs._make(None if c[0] is None else np.array(c) for c in columns)
         pooled = engine_for(self.device).run(resolved, inputs, self.tuning)
-        stages = (jobs[0].load, *(stage.shared_by(len(jobs)) for stage in pooled.stages))
+        stages = (load, *(stage.shared_by(len(jobs)) for stage in pooled.stages))
         outputs = (
             list(zip(*pooled.arrays, strict=True)) if len(jobs) > 1 else [tuple(pooled.arrays)]
         )
-        tensors, finished = tuple(map(describe, outputs[0])), []
-        for (spec, _, _), arrays in zip(jobs, outputs, strict=True):
-            if self.halve:
+        whole, finished = tuple(map(describe, outputs[0])), []
+        for (spec, _), arrays in zip(jobs, outputs, strict=True):
+            tensors = whole
+            if self.halve and not (spec.target and spec.target.by_worker):
                 tensors, arrays = zip(*(for_travel(array, True) for array in arrays), strict=True)
             result = Result(spec.index, StatusCode.OK, "", tensors, spec.target)
             finished.append(Finished(result, arrays, stages))
@@ -151,6 +165,6 @@ def _streams(count: int) -> ThreadPoolExecutor:
 
 
 def _failed(spec: JobSpec, error: PoolqError) -> Finished:
-    if spec.source:
+    if spec.source and os.fsdecode(spec.source) not in error.message:
         error = type(error)(f"{os.fsdecode(spec.source)}: {error.message}")
     return Finished(failure(spec.index, error))

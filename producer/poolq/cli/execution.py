@@ -59,7 +59,7 @@ def run_direct(orders: Sequence[Order], config: ModelConfig) -> list[Outcome]:
 def _write_here(order: Order, config: ModelConfig) -> Profile:
     assert order.out is not None
     watch = Stopwatch()
-    _, resolved, inputs = check(order)
+    _, resolved, inputs, _ = check(order)
     load = watch.stage("load", "file")
     arrays, profile = run_here(resolved, inputs, config)
     watch = Stopwatch()

@@ -1,7 +1,6 @@
 """`poolq plan`."""
 
 import json
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from poolq.cli import options
 from poolq.cli.inputs import expand, input_options, order_like
 from poolq.cli.terminal import human_bytes, say, table
 from poolq.client import connect
-from poolq.intake import Order, Preview, preview
+from poolq.intake import Checked, Order, check
 from poolq.packing import Packer
 from poolq_shared.config import ModelConfig
 from poolq_shared.cores import slots_and_threads, usable_cores
@@ -65,18 +64,14 @@ def _fleet(redis: str | None) -> list[tuple[str, int]]:
     return [(str(d), slots_and_threads(d.kind, usable_cores(), 0, 0)[0]) for d in usable_devices()]
 
 
-def _preview(order: Order) -> Preview | PoolqError:
+def _preview(order: Order) -> Checked | PoolqError:
     try:
-        return preview(order)
+        return check(order, load=False)
     except PoolqError as error:
         return error
 
 
-def _input_bytes(found: Preview) -> int:
-    return math.prod(found.shape) * found.plan.problem.dtype.itemsize
-
-
-def _describe(order: Order, found: Preview | PoolqError) -> dict[str, Any]:
+def _describe(order: Order, found: Checked | PoolqError) -> dict[str, Any]:
     if isinstance(found, PoolqError):
         return {"input": str(order.x), "error": str(found)}
     resolved = found.plan
@@ -90,23 +85,23 @@ def _describe(order: Order, found: Preview | PoolqError) -> dict[str, Any]:
         "dtype": resolved.problem.dtype.name,
         "output_shape": resolved.output_shape,
         "output_dtype": resolved.problem.out_dtype.name,
-        "input_bytes": _input_bytes(found),
+        "input_bytes": found.input_bytes,
         "output_bytes": resolved.output_bytes,
         "miopen_key": key,
     }
 
 
 def _count_requests(
-    previews: Sequence[Preview | PoolqError], config: ModelConfig, slots: int
+    previews: Sequence[Checked | PoolqError], config: ModelConfig, slots: int
 ) -> int:
     packer, requests, pooling = Packer(config, len(previews), slots), 0, None
     for found in previews:
-        if isinstance(found, Preview):
+        if isinstance(found, Checked):
             if found.plan.pooling != pooling:
                 pooling = found.plan.pooling
                 packer.reset()
             requests += not packer.jobs
-            if packer.add(_input_bytes(found), found.plan.output_bytes):
+            if packer.add(found.input_bytes, found.plan.output_bytes):
                 packer.reset()
     return requests
 

@@ -37,6 +37,12 @@ from poolq_shared.ledger.fleet import DEFAULT_LEASE
     help="The kind of core to take first.",
 )
 @click.option(
+    "--allow",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="A folder whose files it may read and write itself. Repeatable. Default: none.",
+)
+@click.option(
     "--lease",
     type=click.FloatRange(0.2, 3600),
     default=DEFAULT_LEASE,

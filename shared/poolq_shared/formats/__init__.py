@@ -3,7 +3,7 @@
 import io
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -81,16 +81,44 @@ def open_source(file: BinaryIO, key: str | None) -> Source:
 
 def write(path: Path, arrays: Sequence[Array], *, overwrite: bool) -> None:
     """Writes a file that appears whole or not at all."""
-    partial = path.with_name(f".poolq-{secrets.token_hex(8)}.partial")
+    draft = draft_beside(path, secrets.token_hex(8))
+    write_draft(draft, path, arrays)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        publish(draft, path, overwrite=overwrite)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def draft_beside(path: Path, tag: str) -> Path:
+    return path.with_name(f".poolq-{tag}.partial")
+
+
+def write_draft(
+    draft: Path, path: Path, arrays: Sequence[Array], replacing: Iterable[Path] = ()
+) -> None:
+    """Writes what is to become `path`, after removing earlier drafts of it."""
+    with writing(path):
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        for earlier in replacing:
+            earlier.unlink(missing_ok=True)
         try:
-            with partial.open("xb") as file:
+            with draft.open("wb") as file:
                 format_for(path).write(file, path.suffix.lower(), arrays)
-            check_free(path, overwrite=overwrite)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+
+
+def publish(draft: Path, path: Path, *, overwrite: bool) -> None:
+    check_free(path, overwrite=overwrite)
+    with writing(path):
+        draft.replace(path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise GeneralError(f"{path} cannot be written: {error.strerror or error}") from error
 

@@ -73,6 +73,11 @@ def commit(server: Server, attempt: Attempt, finished: Sequence[Finished]) -> bo
         jobs, upload = _numbers(detail[0]) if answer == b"changed" else jobs, True
 
 
+def still_wanted(server: Server, attempt: Attempt) -> set[int]:
+    """The attempt's jobs that are not cancelled; none, if the attempt is stale."""
+    return set(_numbers(server.run("wanted", attempt.request, attempt.token)))
+
+
 def report_casualty(server: Server, delivery: str, worker: str, cause: str, detail: str) -> None:
     """Says that the process running a delivery crashed, or was stopped at its `time_limit`."""
     server.run("casualty", delivery.partition("#")[0], delivery, worker, cause, detail)

@@ -18,6 +18,7 @@ class Worker(msgspec.Struct, frozen=True):
     pid: int
     slots: int
     busy: int
+    allow: tuple[str, ...] = ()  # The folders whose files it may open.
 
 
 def live_workers(server: Server) -> list[Worker]:

@@ -3,11 +3,11 @@
 from functools import cache
 
 from poolq_shared.devices import CUPY_FIX, Device
-from poolq_shared.errors import NetworkNotLoaded
+from poolq_shared.errors import NetworkNotLoaded, PoolqError
 from poolq_worker.engine.host import HostEngine
 from poolq_worker.engine.interface import Engine, Tuning
 
-__all__ = ["Engine", "Tuning", "engine_for"]
+__all__ = ["Engine", "Tuning", "engine_for", "engine_is_broken"]
 
 
 @cache
@@ -20,3 +20,11 @@ def engine_for(device: Device) -> Engine:
     except ImportError as error:
         raise NetworkNotLoaded(f"{device} needs CuPy ({error}); {CUPY_FIX}") from error
     return CudaEngine(device.number or 0)
+
+
+def engine_is_broken(device: Device) -> bool:
+    """Whether an error has left the device unusable for the rest of this process."""
+    try:
+        return engine_for(device).is_broken()
+    except PoolqError:  # It never started, which another process would not mend.
+        return False

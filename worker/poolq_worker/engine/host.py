@@ -30,6 +30,9 @@ class HostEngine:
         arrays, kernel = self._pool(plan, inputs, out, tuning.threads)
         return Profiled(arrays, (_NO_UPLOAD, watch.stage("pool", kernel), _NO_DOWNLOAD))
 
+    def is_broken(self) -> bool:
+        return False
+
     def _pool(self, plan: Plan, inputs: Inputs, out: Any, threads: int) -> Pooled:
         try:
             return pool_arrays(np, self._backend, plan, inputs, out, threads)

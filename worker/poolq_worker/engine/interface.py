@@ -26,3 +26,6 @@ class Engine(Protocol):
 
     def run(self, plan: Plan, inputs: Inputs, tuning: Tuning, out: Array | None = None) -> Profiled:
         """Pools arrays on the host, and times each stage."""
+
+    def is_broken(self) -> bool:
+        """Whether every further call would fail."""

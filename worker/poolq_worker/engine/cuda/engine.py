@@ -49,6 +49,14 @@ class CudaEngine:
         except MemoryError as error:
             raise self._out_of_memory(plan, error) from error
 
+    def is_broken(self) -> bool:
+        """An illegal access, for one, fails every later call in its context."""
+        try:
+            self._device().synchronize()
+        except cupy.cuda.runtime.CUDARuntimeError:
+            return True
+        return False
+
     def _device(self) -> Any:
         return cupy.cuda.Device(self._number)
 

@@ -1,0 +1,40 @@
+"""What a producer knows of the workers that may take a batch's jobs."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from poolq_shared.access import is_allowed
+from poolq_shared.config import ModelConfig
+from poolq_shared.ledger.fleet import Worker, live_workers
+from poolq_shared.ledger.server import Server
+from poolq_shared.routing import able_devices
+
+
+class Audience:
+    """Asks Redis once, and only when it must."""
+
+    def __init__(self, server: Server, config: ModelConfig) -> None:
+        self._server = server
+        self._config = config
+
+    @cached_property
+    def workers(self) -> list[Worker]:
+        live = live_workers(self._server)
+        devices = able_devices(self._config, (worker.device for worker in live))
+        return [worker for worker in live if worker.device in devices]
+
+    @property
+    def slots(self) -> int:
+        return sum(worker.slots for worker in self.workers)
+
+    def can_open(self, path: Path | None) -> bool:
+        """Whether the path may travel instead of the data: there are workers, and all allow it."""
+        if path is None or not self._folders or not all(self._folders) or "\0" in str(path):
+            return False
+        real = os.path.realpath(path)
+        return all(is_allowed(real, folders) for folders in self._folders)
+
+    @cached_property
+    def _folders(self) -> set[tuple[str, ...]]:
+        return {worker.allow for worker in self.workers}

@@ -1,0 +1,93 @@
+"""The files that a worker opens itself, when only their paths travel."""
+
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from poolq_shared import formats
+from poolq_shared.access import is_allowed, stamp_of
+from poolq_shared.dtypes import Array, native
+from poolq_shared.errors import NotFound, OutOfBounds, PoolqError
+from poolq_shared.ledger.attempts import Attempt, Finished, still_wanted
+from poolq_shared.ledger.server import Server
+from poolq_shared.messages import JobSpec, Result, Target, failure
+from poolq_shared.profile import Stopwatch
+from poolq_shared.status import StatusCode
+
+
+def allowed_path(name: bytes, folders: Sequence[str]) -> Path:
+    real = "" if b"\0" in name else os.path.realpath(os.fsdecode(name))
+    if not is_allowed(real, folders):
+        raise OutOfBounds(
+            f"{os.fsdecode(name)} is outside the folders of the worker on {socket.gethostname()} "
+            f"({', '.join(folders) or 'none'}); start it with --allow"
+        )
+    return Path(real)
+
+
+def unchanged_source(spec: JobSpec, folders: Sequence[str]) -> Path:
+    path = allowed_path(spec.source, folders)
+    try:
+        same = stamp_of(path) == spec.stamp
+    except OSError:
+        same = False
+    if not same:
+        raise NotFound(
+            f"{path} is missing on {socket.gethostname()}, or is not the file that was submitted; "
+            "share the folder with that host, or submit the job again"
+        )
+    return path
+
+
+def read_input(spec: JobSpec, folders: Sequence[str]) -> Array:
+    x = formats.load(unchanged_source(spec, folders), spec.key)
+    return x.astype(native(x.dtype), copy=False)
+
+
+def write_outputs(
+    server: Server, attempt: Attempt, finished: list[Finished], folders: Sequence[str]
+) -> list[Finished]:
+    """Writes the outputs that are this worker's to write, in a way that a stale attempt cannot.
+
+    An attempt writes a draft, checks that it is current, and renames the draft. Each first removes
+    the drafts of earlier attempts, so one that froze after its check has nothing left to rename.
+    """
+    drafts: dict[int, tuple[Path, Path, Target]] = {}
+    results: dict[int, Result] = {}
+    watch = Stopwatch()
+    for result, arrays, _ in finished:
+        if result.target is not None and result.target.by_worker:
+            try:
+                path = allowed_path(result.target.path, folders)
+                *earlier, draft = _draft_names(path, attempt, result.index)
+                formats.write_draft(draft, path, arrays, replacing=earlier)
+                drafts[result.index] = draft, path, result.target
+            except PoolqError as error:
+                results[result.index] = failure(result.index, error)
+    if not drafts and not results:
+        return finished
+
+    wanted = still_wanted(server, attempt)
+    for index, (draft, path, target) in drafts.items():
+        try:
+            if index in wanted:  # An earlier attempt may have died between its rename and commit.
+                formats.publish(draft, path, overwrite=target.overwrite or attempt.number > 1)
+            results[index] = Result(index, StatusCode.OK, target=target)
+        except PoolqError as error:
+            results[index] = failure(index, error)
+        finally:
+            draft.unlink(missing_ok=True)
+    store = watch.stage("store", "file").shared_by(len(results))
+    stages = {id(job.stages): (*job.stages, store) for job in finished}
+    return [
+        Finished(results[job.result.index], (), stages[id(job.stages)])
+        if job.result.index in results
+        else job
+        for job in finished
+    ]
+
+
+def _draft_names(path: Path, attempt: Attempt, job: int) -> list[Path]:
+    batch = attempt.request.partition(":")[0]
+    return [formats.draft_beside(path, f"{batch}-{job}-{n + 1}") for n in range(attempt.number)]
