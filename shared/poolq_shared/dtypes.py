@@ -1,8 +1,8 @@
 """The element types that poolq pools, and the type that each mode returns."""
 
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,30 +11,45 @@ from poolq_shared.errors import Unsupported
 Array = NDArray[Any]
 DType = np.dtype[Any]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+SUPPORTED = ("bool", *INTEGERS, *FLOATS)
 
-DTYPES: dict[str, DType] = {name: np.dtype(name) for name in ("bool", *INTEGERS, *FLOATS)}
+
+class _Dtypes(dict[str, DType]):
+    def __missing__(self, name: str) -> DType:
+        if name == "bfloat16":  # Its library takes longer to load than all the rest of poolq.
+            import_module("ml_dtypes")
+        self[name] = np.dtype(name)
+        return self[name]
+
+
+class _Names(dict[DType, str]):
+    def __missing__(self, dtype: DType) -> str:
+        self[dtype] = dtype.name
+        return self[dtype]
+
+
+DTYPES = _Dtypes()
 # `dtype.name` takes microseconds, which a pack of small jobs would pay for each of them.
-NAMES: dict[DType, str] = {dtype: name for name, dtype in DTYPES.items()}
+NAMES = _Names()
 
 
 def native(dtype: Any) -> DType:
     """The supported type that `dtype` names, in this machine's byte order."""
     try:
-        found = np.dtype(dtype)
+        found = DTYPES[dtype] if isinstance(dtype, str) and dtype in SUPPORTED else np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
         found = None
-    if found is None or found.name not in DTYPES:
+    if found is None or NAMES[found] not in SUPPORTED:
         raise Unsupported(
-            f"dtype {dtype!s:.80} is not supported; convert it to one of {', '.join(DTYPES)}"
+            f"dtype {dtype!s:.80} is not supported; convert it to one of {', '.join(SUPPORTED)}"
         )
-    return DTYPES[found.name]
+    return DTYPES[NAMES[found]]
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or NAMES[dtype] == "bfloat16"
 
 
 def output_dtype(mode: str, dtype: DType) -> DType:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from poolq_shared.dtypes import BFLOAT16
+from poolq_shared.dtypes import is_float
 from poolq_shared.errors import ParameterMismatch, Unsupported, invalid
 from poolq_shared.fields import as_shape, flag, is_sequence, positive, whole, word
 from poolq_shared.layout import parse_layout
@@ -140,7 +140,8 @@ def _nodata(value: Any) -> int | float | None:
         return None
     if isinstance(value, Integral | np.bool_) and -(2**63) <= int(value) < 2**64:
         return int(value)
-    if isinstance(value, Integral) or not isinstance(value, Real | BFLOAT16.type):
+    floating = is_float(value.dtype) if isinstance(value, np.generic) else isinstance(value, Real)
+    if isinstance(value, Integral) or not floating:
         raise invalid("nodata", value, "a number that the input's dtype holds")
     # One NaN object for all, so that equal poolings compare and hash alike.
     return math.nan if math.isnan(value) else float(value)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from poolq_shared.dtypes import BFLOAT16, Array
+from poolq_shared.dtypes import DTYPES, Array
 from poolq_shared.errors import ParameterMismatch, Unsupported
 
 
@@ -35,7 +35,7 @@ def as_host_array(x: Any, name: str = "the input") -> Array:
     if torch is not None and isinstance(x, torch.Tensor):
         x = x.detach().cpu()
         if x.dtype == torch.bfloat16:
-            return np.asarray(x.view(torch.int16)).view(BFLOAT16)
+            return np.asarray(x.view(torch.int16)).view(DTYPES["bfloat16"])
     elif cupy is not None and isinstance(x, cupy.ndarray):
         x = x.get()
     try:

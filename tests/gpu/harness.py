@@ -6,7 +6,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from poolq_shared.dtypes import DTYPES, is_float, output_dtype
+from poolq_shared.dtypes import DTYPES, SUPPORTED, is_float, output_dtype
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.geometry import Axis, adaptive_axis, sliding_axis
 from poolq_shared.problem import Problem
@@ -14,7 +14,7 @@ from poolq_worker.engine.backend import Operands
 from poolq_worker.engine.cuda.recipe import Target
 from poolq_worker.engine.numpy import NumpyBackend
 
-NUMBERS = [name for name in DTYPES if name != "bool"]
+NUMBERS = [name for name in SUPPORTED if name != "bool"]
 POISON, GUARD = 0xA5, 64
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 import poolq
 from poolq import ModelConfig, Pooling, StatusCode
-from poolq_shared.dtypes import DTYPES
+from poolq_shared.dtypes import DTYPES, SUPPORTED
 from tests.marks import BUG, MAX2, SLEEP, assert_max2, marked, most_at_once, plain
 from tests.oracle import assert_matches
 from tests.processes import ROOT, wait_until
@@ -25,9 +25,9 @@ def test_a_thousand_jobs_come_back_right_from_both_workers(served):
     assert {outcome.worker for outcome in outcomes} == names
 
 
-@pytest.mark.parametrize("dtype", [name for name in DTYPES if name != "bool"])
+@pytest.mark.parametrize("dtype", [name for name in SUPPORTED if name != "bool"])
 def test_every_dtype_survives_the_trip(client, dtype):
-    x = (np.abs(plain(1, (2, 7, 9, 3))) * 30).astype(dtype)
+    x = (np.abs(plain(1, (2, 7, 9, 3))) * 30).astype(DTYPES[dtype])
     pooling = Pooling("average", 3, stride=2, pad=1, ceil_mode=True, layout="NHWC")
     assert_matches(client.submit(x, pooling).result(60), x, pooling)
 

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from poolq_shared.dtypes import DTYPES, is_float, output_dtype
+from poolq_shared.dtypes import DTYPES, SUPPORTED, is_float, output_dtype
 from poolq_shared.geometry import Axis, adaptive_axis, sliding_axis
 from poolq_shared.problem import Problem
 from poolq_worker.engine.backend import Operands
@@ -107,8 +107,8 @@ def test_every_strategy_matches_numpy(case, mode, dtype):
 
 @pytest.mark.parametrize(
     ("mode", "dtype"),
-    [("max", dtype) for dtype in DTYPES]
-    + [("average", dtype) for dtype in DTYPES if dtype not in ("bool", "int64", "uint64")],
+    [("max", dtype) for dtype in SUPPORTED]
+    + [("average", dtype) for dtype in SUPPORTED if dtype not in ("bool", "int64", "uint64")],
 )
 def test_every_type_matches_numpy(mode, dtype):
     problem = problem_of(mode, dtype, *CASES["stem"][1:])

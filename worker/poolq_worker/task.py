@@ -52,9 +52,17 @@ def _run(task: Any, request: str) -> None:
     )
 
 
+def _drop_cancelled_timers(sender: Any, **_: Any) -> None:
+    """kombu keeps each finished request's timer for its whole `time_limit`, an hour by default."""
+    timers = sender.timer._queue
+    if len(timers) % 256 == 0:
+        timers[:] = sorted(timer for timer in timers if not timer.entry.canceled)
+
+
 def _set_up_logging(**_: Any) -> None:
     configure_logging(read_settings())
 
 
 run = app.task(_run, name="poolq.run", bind=True, Request=WatchedRequest)
+signals.task_received.connect(_drop_cancelled_timers)
 signals.setup_logging.connect(_set_up_logging)

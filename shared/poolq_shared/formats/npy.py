@@ -8,7 +8,7 @@ from typing import IO, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from poolq_shared.dtypes import BFLOAT16, Array, DType
+from poolq_shared.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats.interface import Source
 
@@ -44,7 +44,7 @@ def open_member(file: IO[bytes], end: int) -> Source:
 def check(suffix: str, shape: tuple[int, ...], dtypes: Sequence[DType], layout: str | None) -> None:
     if len(dtypes) > 1:
         raise Unsupported("a .npy file holds one array; write the output and its indices to .npz")
-    if dtypes[0] == BFLOAT16:
+    if dtypes[0].name == "bfloat16":
         raise Unsupported(
             f"a {suffix} file cannot name the type bfloat16; convert the input to float32"
         )
