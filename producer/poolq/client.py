@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from operator import length_hint
 from pathlib import Path
@@ -13,10 +13,13 @@ from poolq.batch import Batch
 from poolq.intake import Order, path_of
 from poolq.job import Job
 from poolq.naming import orders_into, without_clashes
+from poolq.outcome import Outcome
 from poolq.query import Query, ask
 from poolq.session import Session
+from poolq.streaming import stream
 from poolq.submission import Submission, too_many_jobs
 from poolq.tracker import Tracker
+from poolq_shared import segments
 from poolq_shared.config import ModelConfig
 from poolq_shared.errors import OutOfBounds, invalid
 from poolq_shared.fields import flag
@@ -44,9 +47,14 @@ def connect(url: str | None = None) -> "Client":
 class Client:
     """Submits jobs and finds them again. Thread-safe. Get one from `connect` or `local`."""
 
-    def __init__(self, url: str, on_close: Callable[[], object] | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        on_close: Callable[[], object] | None = None,
+        shared_folder: str | None = None,
+    ) -> None:
         self._url = url
-        self._session = Session(url)
+        self._session = Session(url, shared_folder)
         self._on_close = on_close
         self._admission = threading.Lock()
 
@@ -95,9 +103,7 @@ class Client:
         """Records a job for each input. `out` is a folder. A bad input fails its own job only."""
         config, folder = _require_config(config), _out_path(out)
         rest = _blank_order(pooling, key, overwrite)[1:]
-        if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
-            raise invalid("inputs", inputs, "an iterable of arrays or paths")
-        expected = length_hint(inputs)
+        expected = _count(inputs)
         if expected > MAX_BATCH_JOBS:
             raise too_many_jobs()
         orders: Iterable[Order] = (Order(x, *rest) for x in inputs)
@@ -110,6 +116,27 @@ class Client:
             for order in orders:
                 submission.add(order)
         return Batch(self._session, submission.tracker)
+
+    def stream(
+        self,
+        inputs: Iterable[Any],
+        pooling: Pooling,
+        config: ModelConfig | None = None,
+        *,
+        key: str | None = None,
+        ordered: bool = True,
+    ) -> Iterator[Outcome]:
+        """Yields an outcome for each input, lazily and in bounded memory, however many there are.
+
+        Closing the iterator early cancels the jobs that it had sent ahead.
+
+        >>> arrays = (np.arange(n) for n in (2, 4))
+        >>> [outcome.output for outcome in client.stream(arrays, Pooling("max", 2))]
+        [array([1]), array([1, 3])]
+        """
+        config, rest = _require_config(config), _blank_order(pooling, key, False)[1:]
+        submission = Submission(self._session, config, expected=_count(inputs), endless=True)
+        return stream(submission, (Order(x, *rest) for x in inputs), ordered=ordered)
 
     def job(self, id: str) -> Job:
         """The job with this id, whoever submitted it. An unknown one has status NOT_FOUND."""
@@ -144,6 +171,7 @@ class Client:
         self._session.close()
         if self._on_close is not None:
             self._on_close()
+            segments.forget_removed()
 
     def __enter__(self) -> Self:
         return self
@@ -153,6 +181,13 @@ class Client:
 
     def __repr__(self) -> str:
         return f"<Client of Redis at {self._session.server.address}>"
+
+
+def _count(inputs: object) -> int:
+    """How many inputs there are, or 0 if they do not say."""
+    if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
+        raise invalid("inputs", inputs, "an iterable of arrays or paths")
+    return length_hint(inputs)
 
 
 def _blank_order(pooling: object, key: object, overwrite: object) -> Order:

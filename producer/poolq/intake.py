@@ -18,6 +18,7 @@ from poolq_shared.pooling import Pooling
 from poolq_shared.tensors import Inputs, as_host_array
 
 T = TypeVar("T")
+_PATHS = (str, os.PathLike)
 
 
 class Order(NamedTuple):
@@ -46,7 +47,7 @@ class Checked(NamedTuple):
 
 
 def path_of(x: object) -> Path | None:
-    return Path(os.fsdecode(x)).absolute() if isinstance(x, str | os.PathLike) else None
+    return Path(os.fsdecode(x)).absolute() if isinstance(x, _PATHS) else None
 
 
 def check(order: Order, *, load: bool = True) -> Checked:
@@ -61,7 +62,7 @@ def check(order: Order, *, load: bool = True) -> Checked:
 
 
 def _with_source(order: Order, use: Callable[[Source], T]) -> T:
-    if isinstance(order.x, str | os.PathLike):
+    if isinstance(order.x, _PATHS):
         with formats.reading(os.fsdecode(order.x)), Path(order.x).open("rb") as file:
             return use(formats.open_source(file, order.key))
     if hasattr(order.x, "read"):

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from poolq.client import Client
+from poolq_shared import segments
 from poolq_shared.errors import GeneralError, NotFound, invalid
 from poolq_shared.fields import whole
 from poolq_shared.launch import WORKER_COMMAND, WorkerSettings
@@ -73,9 +74,11 @@ def local(devices: str | Iterable[str] | None = None, *, nireq: int = 0) -> Clie
         }
         processes.append({"command": WORKER_COMMAND, "environment": environment})
 
-    supervisor = _Supervisor({"folders": [str(folder)], "processes": processes})
+    shared = f"poolq-{secrets.token_hex(8)}" if os.access(segments.ROOT, os.W_OK) else None
+    folders = [str(folder), *([str(segments.ROOT / shared)] if shared else [])]
+    supervisor = _Supervisor({"folders": folders, "processes": processes})
     try:
-        client = supervisor.wait_for(lambda: Client(url, on_close=supervisor.stop))
+        client = supervisor.wait_for(lambda: Client(url, supervisor.stop, shared))
         supervisor.wait_for(lambda: len(client.workers()) >= len(chosen) or None)
     except BaseException:
         supervisor.stop()

@@ -6,10 +6,11 @@ import time
 from collections.abc import MutableMapping
 from weakref import WeakValueDictionary
 
+from poolq.arena import Arena
 from poolq.tracker import Tracker
 from poolq_shared.errors import OutOfBounds, RequestBusy
 from poolq_shared.ledger import fleet, recording
-from poolq_shared.ledger.recording import Draft
+from poolq_shared.ledger.recording import Draft, NoRoom
 from poolq_shared.ledger.server import Server
 
 # The rest of `maxmemory` is for the allocator's rounding, the ledger and Redis's buffers.
@@ -20,13 +21,16 @@ _DEFAULT_BUDGET = 2 * 2**30
 # How long a wait lasts with nothing in progress: another producer may be about to collect.
 _STALL_SECONDS = 5.0
 _WAIT_STEP = 0.5
+# With this many large jobs unfinished, waiting for one is quicker than making another segment.
+_SEGMENTS_AHEAD = 4
 
 
 class Session:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, shared_folder: str | None = None) -> None:
         self.server = Server(url)
         self.id = secrets.token_hex(8)
         self._pid = os.getpid()
+        self.arena = Arena(shared_folder) if shared_folder else None
         self._maxmemory = int(self.server.info()["maxmemory"])
         # An output whose handle was dropped stays in Redis, for whoever holds its id. One that
         # goes to a file is still this client's to write.
@@ -53,6 +57,22 @@ class Session:
                     moved = time.monotonic()
                 elif time.monotonic() - moved > _STALL_SECONDS:
                     raise self._busy(draft)
+
+    def segment(self, size: int, *, block: bool) -> str | None:
+        """A segment of shared memory to fill, or None if Redis has to carry the data."""
+        self._forget_parents_batches()
+        arena = self.arena
+        if arena is None:
+            return None
+        segment = arena.reuse(size)
+        if segment is None and arena.is_crowded(size):
+            if not self._collect_own() and block and arena.lent >= _SEGMENTS_AHEAD:
+                recording.await_room(self.server, NoRoom(False, b"$"), _WAIT_STEP)
+                self._collect_own()
+            segment = arena.reuse(size)
+            if segment is None:
+                arena.sweep(arena.lent_now(), recording.room_by_batch(self.server))
+        return segment or arena.create(size)
 
     def close(self) -> None:
         self.server.close()
@@ -84,6 +104,7 @@ class Session:
         """After a fork, their outputs are the parent's to collect."""
         if self._pid != os.getpid():
             self._pid, self._held, self._writing = os.getpid(), WeakValueDictionary(), {}
+            self.arena = self.arena and Arena(self.arena.folder)
 
     def _busy(self, draft: Draft) -> RequestBusy:
         holders = recording.room_by_batch(self.server).most_common(5)

@@ -1,29 +1,35 @@
 """Feeds one batch to the ledger, packing small jobs into requests."""
 
 import hashlib
+import math
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
 
 from poolq.audience import Audience
 from poolq.intake import Checked, Order, check, path_of
 from poolq.packing import Packer
 from poolq.session import Session
 from poolq.tracker import Tracker
-from poolq_shared import formats
+from poolq_shared import formats, segments
 from poolq_shared.access import stamp_of
 from poolq_shared.config import ModelConfig, config_to_dict
-from poolq_shared.dtypes import NAMES
+from poolq_shared.dtypes import NAMES, Array
 from poolq_shared.errors import OutOfBounds, PoolqError
 from poolq_shared.ledger.recording import Draft
 from poolq_shared.ledger.server import outages_until
-from poolq_shared.ledger.stores import Field, to_fields
+from poolq_shared.ledger.stores import CHUNK, PLACEHOLDER, Field, to_fields
 from poolq_shared.limits import MAX_BATCH_JOBS
 from poolq_shared.messages import (
     FORMAT,
     JobSpec,
+    Place,
     Request,
     Result,
     Stamp,
@@ -38,6 +44,8 @@ from poolq_shared.precision import for_travel, may_halve
 
 # What Redis spends on a job besides its tensors.
 _JOB_OVERHEAD = 256
+# An input, a mask or indices, an output and its indices.
+_MOST_TENSORS = 4
 # No system opens a longer path, and cutting one keeps a full pack within MAX_REQUEST_BYTES.
 _LONGEST_PATH = 4200
 
@@ -51,7 +59,13 @@ class Submission:
     """The jobs added to it are all recorded once `finish` returns."""
 
     def __init__(
-        self, session: Session, config: ModelConfig, *, expected: int = 0, single: bool = False
+        self,
+        session: Session,
+        config: ModelConfig,
+        *,
+        expected: int = 0,
+        single: bool = False,
+        endless: bool = False,
     ) -> None:
         """`expected` is the number of jobs, if it is known. `single` marks one from `submit`."""
         self.tracker = Tracker(session.server, secrets.token_hex(8), owner=True)
@@ -61,7 +75,12 @@ class Submission:
         self._audience = Audience(session.server, config)
         self._packer = Packer(config, expected, 1 if single else self._audience.slots)
         self._writes_files = False
+        self._most_jobs = math.inf if endless else MAX_BATCH_JOBS
         self._start_pack()
+
+    @property
+    def slots(self) -> int:
+        return self._audience.slots
 
     def _start_pack(self) -> None:
         self._pooling: Pooling | None = None
@@ -69,6 +88,9 @@ class Submission:
         self._fields: list[Field] = []
         self._refused: list[Result] = []
         self._room = 0
+        self._like_last: object = None  # What the last job of the pack was given, if it was plain.
+        self._last_sizes = (0, 0)
+        self._segments: dict[int, str] = {}
         self._packer.reset()
 
     @contextmanager
@@ -84,6 +106,14 @@ class Submission:
 
     def add(self, order: Order) -> None:
         """Adds a job. A bad input becomes that job's outcome."""
+        x = order.x
+        if (
+            type(x) is np.ndarray
+            and order.mask is order.indices is None
+            and (x.shape, x.dtype, order[1:]) == self._like_last
+        ):
+            self._append_like_last(x)
+            return
         by_path = self._audience.can_open(path_of(order.x))
         try:
             admitted = _admit(order, by_path)
@@ -112,33 +142,68 @@ class Submission:
         order, resolved, (x, mask, indices), shape = job
         by_worker = stamp is not None and self._audience.can_open(order.out)
         spec = self._next_spec(order, resolved.pooling, by_worker=by_worker)
-        arrays = []
+        halve = may_halve(self._config, resolved.pooling)
+        tensors: list[Tensor | None] = [None] * 3
+        arrays = [array for array in (mask, indices) if array is not None]
         if stamp is None:
-            spec.x, x = for_travel(x, may_halve(self._config, resolved.pooling))
-            arrays.append(x)
-        else:
+            tensors[0], x = for_travel(x, halve)
+            arrays.insert(0, x)
+        if mask is not None or indices is not None:
+            tensors[1:] = (None if array is None else describe(array) for array in (mask, indices))
+        size = room = sum([array.nbytes for array in arrays])
+        room += 0 if by_worker else resolved.output_bytes
+        if stamp is None and size > CHUNK and self._share(spec, tensors, arrays, room, block):
+            arrays, room = [PLACEHOLDER] * len(arrays), 0
+        spec.x, spec.mask, spec.indices = tensors
+        if stamp is not None:
             spec.x, spec.stamp = Tensor(shape, NAMES[resolved.problem.dtype]), stamp  # type: ignore[arg-type]
-        if mask is not None:
-            spec.mask = describe(mask)
-            arrays.append(mask)
-        if indices is not None:
-            spec.indices = describe(indices)
-            arrays.append(indices)
-        size = sum([array.nbytes for array in arrays])
+            size += job.input_bytes
         self._fields += to_fields(spec.index, arrays)
-        self._room += size + (0 if by_worker else resolved.output_bytes)
+        self._room += room
         self._writes_files |= order.out is not None and not by_worker
-        if self._packer.add(size + (job.input_bytes if stamp else 0), resolved.output_bytes):
+        plain = x is order.x and spec.output_at is None and order.out is None and not halve
+        if plain and mask is None and indices is None:
+            self._like_last, self._last_sizes = (x.shape, x.dtype, order[1:]), (size, room - size)
+        if self._packer.add(size, resolved.output_bytes):
             self._flush(block=block)
 
+    def _append_like_last(self, x: Array) -> None:
+        """Most jobs differ from the one before only in their values, and need no checking."""
+        index = self._packer.total
+        self._specs.append(JobSpec(index, self._specs[-1].x))
+        self._fields += to_fields(index, (x,))
+        self._room += sum(self._last_sizes) + _JOB_OVERHEAD
+        if self._packer.add(*self._last_sizes):
+            self._flush(block=True)
+
+    def _share(
+        self,
+        spec: JobSpec,
+        tensors: list[Tensor | None],
+        arrays: list[Array],
+        size: int,
+        block: bool,
+    ) -> bool:
+        """Puts a job's arrays into shared memory, if there is some, and notes their places."""
+        segment = self._session.segment(size + _MOST_TENSORS * segments.ALIGNMENT, block=block)
+        if segment is None:
+            return False
+        self._segments[spec.index] = segment
+        place, rest = Place(segment, 0), iter(arrays)
+        for position, tensor in enumerate(tensors):
+            if tensor is not None:
+                tensors[position] = placed = replace(tensor, place=place)
+                segments.copy(segments.view(placed), next(rest))
+                place = segments.after(placed)
+        spec.output_at = place
+        return True
+
     def _next_spec(self, order: Order, pooling: Pooling, *, by_worker: bool) -> JobSpec:
-        if self._packer.total >= MAX_BATCH_JOBS:
-            raise too_many_jobs()
         if pooling is not self._pooling and pooling != self._pooling:
             if self._specs:
                 self._flush(block=True)
             self._pooling = pooling
-        spec = JobSpec(self._packer.total)
+        spec, self._like_last = JobSpec(self._packer.total), None
         if path := path_of(order.x):
             spec.source, spec.key = os.fsencode(path)[:_LONGEST_PATH], order.key
         if order.out is not None:
@@ -149,6 +214,8 @@ class Submission:
 
     def _flush(self, *, block: bool) -> None:
         tracker, total, count = self.tracker, self._packer.total, len(self._specs)
+        if total > self._most_jobs:
+            raise too_many_jobs()
         pooling = pooling_to_dict(self._pooling) if self._pooling else {}
         description = encode(Request(FORMAT, pooling, config_to_dict(self._config), self._specs))
         draft = Draft(
@@ -162,7 +229,18 @@ class Submission:
             refused=self._refused,
             room=self._room + len(description),
         )
-        self._session.record(draft, block=block)
+        arena = self._session.arena
+        try:
+            self._session.record(draft, block=block)
+        except BaseException:
+            for segment in self._segments.values():
+                assert arena is not None
+                arena.remove(segment)
+            raise
+        for index, segment in self._segments.items():
+            assert arena is not None
+            arena.lend(segment, tracker.batch)
+            tracker.on_collected[index] = partial(arena.take_back, segment)
         tracker.size = total
         self._session.follow(tracker, writes_files=self._writes_files)
         self._start_pack()

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from poolq.outcome import Outcome
 from poolq_shared import formats
@@ -25,9 +25,7 @@ _BLOCK_SECONDS = 1.0
 _NOTHING_RAN = profile_of()
 
 
-class Record(NamedTuple):
-    result: Result
-    entry: Entry
+Record = tuple[Result, Entry]
 
 
 def deadline_after(timeout: float | None) -> float:
@@ -47,6 +45,9 @@ class Tracker:
         self.size = size  # The jobs that are known to be recorded.
         self.records: dict[int, Record] = {}
         self.arrivals: list[int] = []
+        self.on_collected: dict[int, Callable[[Outcome], None]] = {}
+        self._taken = 0
+        self._trimmed = (0, 0)
         self._owner = owner
         self._collected: dict[int, Outcome] = {}
         self._position = (0, 0)
@@ -55,7 +56,7 @@ class Tracker:
     @property
     def settled(self) -> bool:
         """Whether Redis keeps no output of the batch, and will get none."""
-        return len(self._collected) >= self.size
+        return len(self._collected) + self._taken >= self.size
 
     def confirm(self, name: str) -> None:
         """Raises NotFound unless Redis holds every job that it is known to have recorded."""
@@ -71,7 +72,7 @@ class Tracker:
         with self._lock:
             for entry in entries:
                 if entry.position > self._position:
-                    self._take(entry)
+                    self._note(entry)
                     self._position = entry.position
         return bool(entries)
 
@@ -93,7 +94,7 @@ class Tracker:
 
     def status(self, index: int) -> StatusCode:
         """The status of a finished job, which is an error if its file could not be written."""
-        return (self._collected.get(index) or self.records[index].result).status
+        return (self._collected.get(index) or self.records[index][0]).status
 
     def outcome(self, index: int, *, with_neighbours: bool = False) -> Outcome:
         """A finished job's outcome. Its neighbours are the jobs that were recorded with it."""
@@ -101,6 +102,29 @@ class Tracker:
             result, entry = self.records[index]
             self._collect(entry, entry.report.results if with_neighbours else [result])
         return self._collected[index]
+
+    def oldest(self) -> int:
+        """The finished job that came first, of those not taken."""
+        with self._lock:
+            return next(iter(self.records))
+
+    def take(self, index: int) -> Outcome:
+        """A finished job's outcome, of which neither this tracker nor Redis keeps anything."""
+        with self._lock:
+            outcome = self.outcome(index, with_neighbours=True)
+            _, entry = self.records.pop(index)
+            del self._collected[index]
+            self.arrivals.clear()
+            self._taken += 1
+        if outcome.status:
+            batches.release(self.server, entry.inputs, [index])
+        return outcome
+
+    def trim(self) -> None:
+        """Drops from Redis, once a second, the outcomes that this tracker has read."""
+        if self._position[0] - self._trimmed[0] >= 1000:
+            self._trimmed = self._position
+            batches.trim(self.server, self.batch, self._position)
 
     def collect_finished(self) -> bool:
         """Takes every finished output out of Redis. Returns whether there was one."""
@@ -124,14 +148,14 @@ class Tracker:
         for store, jobs in kept.items():
             batches.release(self.server, store, jobs)
 
-    def _take(self, entry: Entry) -> None:
+    def _note(self, entry: Entry) -> None:
         results = entry.report.results
         if self._owner and any(result.target for result in results):
             self._collect(entry, results)
         for result in results:
             # A job comes twice only if Redis lost its last writes, and with them the first output.
             is_new = result.index not in self.records
-            self.records[result.index] = Record(result, entry)
+            self.records[result.index] = result, entry
             if is_new:
                 self.arrivals.append(result.index)
 
@@ -150,6 +174,9 @@ class Tracker:
                     safe.append(result.index)
             if safe:
                 batches.release(self.server, entry.outputs, safe)
+            for result in results if self.on_collected else ():
+                if notify := self.on_collected.pop(result.index, None):
+                    notify(self._collected[result.index])
 
 
 def _outcome(

@@ -4,7 +4,7 @@ These are stored formats: a later release must read all that an earlier one wrot
 added with a default; any other change needs a new `FORMAT`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -26,12 +26,20 @@ _DType = Literal[
 ]  # fmt: skip
 
 
-class Tensor(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A position in shared memory. The pattern keeps it inside a folder of `poolq.local()`."""
+
+    segment: Annotated[str, msgspec.Meta(pattern=r"^poolq-[0-9a-f]{16}/[0-9a-f]{16}\Z")]
+    offset: _Size
+
+
+class Tensor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """Describes an array whose bytes, little-endian and in C order, travel apart."""
 
     shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
     dtype: _DType
     halved: bool = False  # Whether this float16 stands for a float32.
+    place: Place | None = None  # If set, its field in Redis is empty, and only says that it exists.
 
 
 class Target(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -51,13 +59,16 @@ class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
     key: str | None = None
     stamp: Stamp | None = None  # If set, the worker reads `source`, and `x` does not travel.
     target: Target | None = None
+    output_at: Place | None = None  # Room for the outputs of the first attempt.
 
     def tensors(self) -> list[Tensor]:
         """The inputs that travel, in the order in which they are stored."""
         return [tensor for tensor in self._travelling() if tensor is not None]
 
-    def inputs(self, arrays: Iterable[Array]) -> Inputs:
+    def inputs(self, arrays: Sequence[Array]) -> Inputs:
         """Names the arrays that `tensors` describes."""
+        if len(arrays) == 1 and not self.stamp:
+            return Inputs(arrays[0])
         rest = iter(arrays)
         return Inputs._make(tensor and next(rest) for tensor in self._travelling())
 

@@ -9,19 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from poolq_shared import segments
 from poolq_shared.config import ModelConfig
 from poolq_shared.devices import CPU, Device, parse_device
+from poolq_shared.dtypes import NAMES
 from poolq_shared.errors import NetworkNotRead, NotAllocated, PoolqError, Unexpected
 from poolq_shared.launch import WorkerSettings
 from poolq_shared.ledger.attempts import Attempt, Finished
 from poolq_shared.ledger.server import Server
-from poolq_shared.ledger.stores import read_jobs
-from poolq_shared.messages import JobSpec, Result, decode_request, describe, failure
+from poolq_shared.ledger.stores import PLACEHOLDER, read_jobs
+from poolq_shared.messages import JobSpec, Place, Result, Tensor, decode_request, describe, failure
 from poolq_shared.placement import parse_placement, streams_on
-from poolq_shared.plan import can_stack, plan_for, stacked
+from poolq_shared.plan import Plan, can_stack, plan_for, stacked
 from poolq_shared.pooling import Pooling
 from poolq_shared.precision import for_travel, may_halve
-from poolq_shared.profile import Stage, Stopwatch
+from poolq_shared.profile import Stage, StageStatus, Stopwatch
 from poolq_shared.status import StatusCode
 from poolq_shared.tensors import Inputs
 from poolq_worker.engine import Tuning, engine_for, engine_is_broken
@@ -47,7 +49,7 @@ def run_attempt(server: Server, settings: WorkerSettings, attempt: Attempt) -> l
     count = min(tuning.streams, len(specs)) if device == CPU else 1
     tuning = tuning._replace(threads=max(1, tuning.threads // max(count, 1)))
     runner = _Runner(
-        server, attempt.inputs, settings.allow, device, pooling, tuning, may_halve(config, pooling)
+        server, attempt, settings.allow, device, pooling, tuning, may_halve(config, pooling)
     )
     if count > 1:
         parts = _streams(count).map(runner.run, (specs[i::count] for i in range(count)))
@@ -61,7 +63,7 @@ def run_attempt(server: Server, settings: WorkerSettings, attempt: Attempt) -> l
 
 class _Runner(NamedTuple):
     server: Server
-    store: str
+    attempt: Attempt
     allow: Sequence[str]
     device: Device
     pooling: Pooling
@@ -70,7 +72,8 @@ class _Runner(NamedTuple):
 
     def run(self, specs: Sequence[JobSpec]) -> list[Finished]:
         watch = Stopwatch()
-        found = read_jobs(self.server, self.store, [(spec.index, spec.tensors()) for spec in specs])
+        wanted = [(spec.index, spec.tensors()) for spec in specs]
+        found = read_jobs(self.server, self.attempt.inputs, wanted, borrow=True)
         finished = []
         alike: dict[object, list[Loaded]] = defaultdict(list)
         for spec, arrays in zip(specs, found, strict=True):
@@ -86,8 +89,8 @@ class _Runner(NamedTuple):
                 alike[inputs.x.shape, inputs.x.dtype, spec.mask, spec.indices].append(
                     (spec, inputs)
                 )
-        route = "file" if any(spec.stamp for spec in specs) else "redis"
-        load = watch.stage("load", route).shared_by(max(len(specs), 1))
+        routes = {"file" if s.stamp else "shared memory" if s.output_at else "redis" for s in specs}
+        load = watch.stage("load", " and ".join(sorted(routes))).shared_by(max(len(specs), 1))
         for jobs in alike.values():
             finished += self._run_alike(jobs, load)
         return finished
@@ -118,6 +121,8 @@ class _Runner(NamedTuple):
     def _pool(self, jobs: Sequence[Loaded], load: Stage) -> list[Finished]:
         inputs = jobs[0][1]
         resolved = plan_for(self.pooling, *inputs)
+        if len(jobs) == 1 and (place := jobs[0][0].output_at):
+            return [self._pool_in_place(jobs[0][0], resolved, inputs, place, load)]
         if len(jobs) > 1:
             if not can_stack(resolved):
                 return self._run_apart(jobs, load)
@@ -137,6 +142,30 @@ class _Runner(NamedTuple):
             result = Result(spec.index, StatusCode.OK, "", tensors, spec.target)
             finished.append(Finished(result, arrays, stages))
         return finished
+
+    def _pool_in_place(
+        self, spec: JobSpec, resolved: Plan, inputs: Inputs, place: Place, load: Stage
+    ) -> Finished:
+        """Pools from shared memory into it. Later attempts store their outputs in Redis."""
+        engine = engine_for(self.device)
+        engine.keep_near(segments.mapped(place.segment))
+        if self.attempt.number > 1:
+            arrays, stages = engine.run(resolved, inputs, self.tuning)
+            result = Result(
+                spec.index, StatusCode.OK, "", tuple(map(describe, arrays)), spec.target
+            )
+            return Finished(result, arrays, (load, *stages))
+        tensors = []
+        for dtype in resolved.output_dtypes:
+            tensors.append(Tensor(resolved.output_shape, NAMES[dtype], place=place))  # type: ignore[arg-type]
+            place = segments.after(tensors[-1])
+        output, *indices = map(segments.view, tensors)
+        arrays, stages = engine.run(resolved, inputs, self.tuning, output)
+        for target, source in zip(indices, arrays[1:], strict=True):
+            segments.copy(target, source)
+        result = Result(spec.index, StatusCode.OK, "", tuple(tensors), spec.target)
+        stored = Stage("store", StageStatus.OPTIMIZED_OUT, "shared memory")
+        return Finished(result, [PLACEHOLDER] * len(tensors), (load, *stages, stored))
 
 
 def _read_request(attempt: Attempt) -> tuple[Pooling, ModelConfig, list[JobSpec]]:

@@ -18,6 +18,14 @@ from poolq_worker.logs import configure_logging, log
 from poolq_worker.pinning import pin
 from poolq_worker.settings import ledger_server, read_settings
 
+_CHILD_ENVIRONMENT = {
+    # glibc would return each request's buffers to the system, and fault them in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+    # No pooling uses BLAS, whose idle threads would outnumber the cores.
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
 
 def main() -> int:
     try:
@@ -27,7 +35,7 @@ def main() -> int:
     except PoolqError as error:
         print(error, file=sys.stderr)
         return 1
-    os.environ.update(settings.to_environment())
+    os.environ.update(_CHILD_ENVIRONMENT | dict(os.environ) | settings.to_environment())
     return _serve(settings)
 
 

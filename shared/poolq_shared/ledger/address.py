@@ -27,6 +27,7 @@ def connection_options(url: str) -> dict[str, Any]:
         kind = given.setdefault("connection_class", redis.Connection)
         options = {
             "db": 0,
+            "socket_read_size": 2**18,
             "socket_timeout": SOCKET_TIMEOUT,
             "socket_connect_timeout": SOCKET_TIMEOUT,
             **({"ssl_check_hostname": True} if kind is redis.SSLConnection else {}),

@@ -88,6 +88,11 @@ def release(server: Server, store: str, jobs: Iterable[int]) -> None:
     server.run("release", store, " ".join(map(str, jobs)))
 
 
+def trim(server: Server, batch: str, before: tuple[int, int]) -> None:
+    """Drops outcomes that nobody will read again."""
+    server.call("XTRIM", f"poolq:batch:{batch}:outcomes", "MINID", "{}-{}".format(*before))
+
+
 def _entry(position: bytes, flat: list[bytes]) -> Entry:
     fields = dict(zip(flat[::2], flat[1::2], strict=True))
     milliseconds, number = position.split(b"-")

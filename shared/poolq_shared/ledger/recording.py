@@ -8,10 +8,14 @@ import msgspec
 
 from poolq_shared.config import ModelConfig
 from poolq_shared.errors import NotFound, RequestBusy
-from poolq_shared.ledger.server import Full, Server
+from poolq_shared.ledger.server import Full, Server, script_id
 from poolq_shared.ledger.stores import Field, writes
 from poolq_shared.messages import Report, Result, encode
 from poolq_shared.routing import route_of
+
+# A request this small is reserved, stored and recorded in one round trip. If there turns out to be
+# no room, its bytes are dropped again.
+_HOPEFUL_BYTES = 2**16
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +92,10 @@ def _record_once(server: Server, draft: Draft, budget: int, block: bool) -> NoRo
     counts = (draft.first, draft.count, len(fields), len(refused))
     submit = (msgspec.json.encode(request), *counts, encode(Report(draft.refused)))
 
+    if draft.room <= _HOPEFUL_BYTES and block:
+        hopeful = [("EVALSHA", script_id("reserve"), 0, *reserve, 0), *writes(inputs, fields)]
+        if server.run_once("submit", *submit, after=hopeful) == b"recorded":
+            return None
     while True:
         answer, *detail = server.run_once("reserve", *reserve, 0 if block else route.limit)
         if answer == b"reserved":

@@ -11,6 +11,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeVar
 
+import hiredis
 import redis
 from redis import exceptions
 
@@ -51,6 +52,10 @@ def _script(name: str) -> Script:
     library = [(folder / "lib" / f"{part}.lua").read_text() for part in _LIBRARY]
     source = "\n".join([shebang, *library, body])
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+
+
+def script_id(name: str) -> str:
+    return _script(name).sha
 
 
 class Full(Exception):
@@ -98,7 +103,7 @@ class Server:
         """One round trip, with no retry. Replies come as Redis sent them."""
         connection: Any = self._pool.get_connection()
         try:
-            connection.send_packed_command(connection.pack_commands(commands))
+            connection.send_packed_command(_packed(connection, commands))
             replies = [_read(connection) for _ in commands]
         except BaseException:
             connection.disconnect()
@@ -138,6 +143,13 @@ class Server:
 
     def close(self) -> None:
         self._pool.disconnect()
+
+
+def _packed(connection: Any, commands: Sequence[Command]) -> Any:
+    """hiredis packs many small arguments fastest, and redis-py sends a large view with no copy."""
+    if any(type(command[-1]) is memoryview for command in commands):
+        return connection.pack_commands(commands)
+    return [b"".join([hiredis.pack_command(tuple(command)) for command in commands])]
 
 
 def _read(connection: Any) -> Any:

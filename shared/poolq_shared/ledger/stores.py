@@ -1,10 +1,12 @@
 """Tensors in Redis: raw bytes, in the fields of a hash called a store."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from poolq_shared import segments
 from poolq_shared.dtypes import DTYPES, Array
 from poolq_shared.errors import NetworkNotRead, NotAllocated, PoolqError
 from poolq_shared.ledger.server import Command, Server
@@ -15,12 +17,17 @@ CHUNK = 2**20 - 64
 # What one round trip carries. It bounds the buffers on both sides.
 _TRIP = 4 * CHUNK
 
+# What is stored for a tensor that lies in shared memory.
+PLACEHOLDER: Array = np.empty(0, np.uint8)
+
 Chunk = bytes | memoryview
 Field = tuple[str, Chunk]
 
 
-def to_fields(job: int, arrays: Iterable[Array]) -> list[Field]:
+def to_fields(job: int, arrays: Sequence[Array]) -> list[Field]:
     """A job's arrays as fields. One within a chunk is copied; a larger one is only viewed."""
+    if len(arrays) == 1 and arrays[0].nbytes <= CHUNK:
+        return [(f"{job}:0", arrays[0].tobytes())]
     chunks: list[Chunk] = []
     for array in arrays:
         if array.nbytes <= CHUNK:
@@ -46,16 +53,23 @@ def writes(store: str, fields: Sequence[Field]) -> Iterator[Command]:
 
 
 def read_jobs(
-    server: Server, store: str, jobs: Sequence[tuple[int, Sequence[Tensor]]]
+    server: Server,
+    store: str,
+    jobs: Sequence[tuple[int, Sequence[Tensor]]],
+    *,
+    borrow: bool = False,
 ) -> list[list[Array] | PoolqError]:
-    """The arrays of each job, or the reason why they cannot be had."""
-    sizes = [[_size(tensor) for tensor in tensors] for _, tensors in jobs]
-    if all(size <= CHUNK for job in sizes for size in job):
-        return _read_small(server, store, jobs, sizes)
+    """The arrays of each job, or why they cannot be had. `borrow` spares a copy: only read them."""
+    sizes = {tensor: _size(tensor) for tensor in {t for _, tensors in jobs for t in tensors}}
+    if all(size <= CHUNK and not tensor.place for tensor, size in sizes.items()):
+        return _read_small(server, store, jobs, sizes, bytes if borrow else bytearray)
     found: list[list[Array] | PoolqError] = []
     for job, tensors in jobs:
         try:
-            found.append(_read_large(server, store, job, tensors))
+            if any(tensor.place for tensor in tensors):
+                found.append(_read_shared(server, store, job, tensors, borrow))
+            else:
+                found.append(_read_large(server, store, job, tensors))
         except PoolqError as error:
             if not isinstance(error, NotAllocated | NetworkNotRead):
                 raise
@@ -71,22 +85,37 @@ def _read_small(
     server: Server,
     store: str,
     jobs: Sequence[tuple[int, Sequence[Tensor]]],
-    sizes: list[list[int]],
+    sizes: dict[Tensor, int],
+    own: Callable[[bytes], Any],
 ) -> list[list[Array] | PoolqError]:
     names = [f"{job}:{number}" for job, tensors in jobs for number in range(len(tensors))]
     chunks = iter(server.call("HMGET", store, *names) if names else ())
     found: list[list[Array] | PoolqError] = []
-    for (_, tensors), job_sizes in zip(jobs, sizes, strict=True):
+    for _, tensors in jobs:
         arrays: list[Array] = []
         fault = None
-        for tensor, size, chunk in zip(tensors, job_sizes, chunks, strict=False):
-            if chunk is not None and len(chunk) == size:
-                array: Array = np.ndarray(tensor.shape, DTYPES[tensor.dtype], bytearray(chunk))
-                arrays.append(_restored(tensor, array))
+        for tensor in tensors:
+            chunk = next(chunks)
+            if chunk is not None and len(chunk) == sizes[tensor]:
+                array: Array = np.ndarray(tensor.shape, DTYPES[tensor.dtype], own(chunk))
+                arrays.append(_restored(tensor, array) if tensor.halved else array)
             else:
                 fault = _fault(chunk is None, tensor)
         found.append(fault or arrays)
     return found
+
+
+def _read_shared(
+    server: Server, store: str, job: int, tensors: Sequence[Tensor], borrow: bool
+) -> list[Array]:
+    if not all(tensor.place for tensor in tensors):
+        raise NetworkNotRead("a job's tensors must all lie in Redis, or all in shared memory")
+    views = [segments.view(tensor) for tensor in tensors]
+    arrays = views if borrow else [segments.copy(np.empty_like(view), view) for view in views]
+    # A segment is reused only after its job is freed. So if it is not yet, the copy is good.
+    if not server.call("HEXISTS", store, f"{job}:0"):
+        raise _fault(True, tensors[0])
+    return list(map(_restored, tensors, arrays))
 
 
 def _read_large(server: Server, store: str, job: int, tensors: Sequence[Tensor]) -> list[Array]:

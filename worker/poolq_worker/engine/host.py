@@ -30,6 +30,9 @@ class HostEngine:
         arrays, kernel = self._pool(plan, inputs, out, tuning.threads)
         return Profiled(arrays, (_NO_UPLOAD, watch.stage("pool", kernel), _NO_DOWNLOAD))
 
+    def keep_near(self, memory: Array) -> None:
+        """The CPU reads it where it lies."""
+
     def is_broken(self) -> bool:
         return False
 

@@ -29,3 +29,6 @@ class Engine(Protocol):
 
     def is_broken(self) -> bool:
         """Whether every further call would fail."""
+
+    def keep_near(self, memory: Array) -> None:
+        """Says that inputs and outputs will lie in this host memory again and again."""

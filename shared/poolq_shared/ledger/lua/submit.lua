@@ -9,10 +9,8 @@ local batch, inputs = key('batch', fields.batch), fields.inputs
 
 local size = number_in(batch, 'size')
 local reserved = call('HEXISTS', ROOM, inputs) == 1
-if first ~= size then
-  if not reserved then call('UNLINK', inputs) end
-  return first < size and 'recorded' or 'lost'
-end
+if not reserved then call('UNLINK', inputs) end
+if first ~= size then return first < size and 'recorded' or 'lost' end
 if not reserved or call('HLEN', inputs) ~= stored then return 'incomplete' end
 
 call('ZREM', EXPIRIES, inputs)

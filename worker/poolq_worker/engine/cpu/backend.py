@@ -10,6 +10,7 @@ import numpy as np
 from poolq_shared.dtypes import Array
 from poolq_shared.errors import OutOfBounds, not_one_of
 from poolq_shared.problem import Problem
+from poolq_shared.threads import split
 from poolq_worker.engine.backend import STRAY_INDEX, Operands
 from poolq_worker.engine.cpu.choose import choose
 from poolq_worker.engine.cpu.kernels import LazyKernel, kernel_for
@@ -17,7 +18,6 @@ from poolq_worker.engine.cpu.needs import numpy_seconds, scratch_size, units_of_
 from poolq_worker.engine.cpu.reducers.base import Reducer
 from poolq_worker.engine.cpu.simplify import simplify
 from poolq_worker.engine.cpu.spec import OVERFLOWED, STRAYED, Spec, size_table
-from poolq_worker.engine.cpu.threads import split
 from poolq_worker.engine.numpy import NumpyBackend
 
 _POLICIES = ("auto", "always", "never")

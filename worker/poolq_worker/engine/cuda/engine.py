@@ -1,7 +1,9 @@
 """A GPU's engine: moves arrays to the device, and turns CUDA's errors into poolq's."""
 
 import threading
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import cupy
@@ -27,6 +29,7 @@ class CudaEngine:
             raise OutOfBounds(f"there is no GPU.{number}; the last is GPU.{count - 1}")
         self._number = number
         self._backend = CudaBackend()
+        self._pinned: set[int] = set()
         self._per_thread = threading.local()
 
     def pool(self, plan: Plan, inputs: Inputs, out: Any, threads: int) -> Sequence[Any]:
@@ -48,6 +51,18 @@ class CudaEngine:
                 return pool_in_parts(self._backend, streams, plan, inputs, tuning, out)
         except MemoryError as error:
             raise self._out_of_memory(plan, error) from error
+
+    def keep_near(self, memory: Array) -> None:
+        """Pins it for as long as it lives, which makes copies several times faster."""
+        address = memory.ctypes.data
+        if address in self._pinned:
+            return
+        self._pinned.add(address)
+        weakref.finalize(memory, self._pinned.discard, address)
+        # Memory that the driver will not pin is still copied, more slowly.
+        with self._device(), suppress(cupy.cuda.runtime.CUDARuntimeError):
+            cupy.cuda.runtime.hostRegister(address, memory.nbytes, 0)
+            weakref.finalize(memory, cupy.cuda.runtime.hostUnregister, address).atexit = False
 
     def is_broken(self) -> bool:
         """An illegal access, for one, fails every later call in its context."""

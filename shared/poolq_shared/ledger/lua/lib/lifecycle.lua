@@ -15,8 +15,9 @@ end
 
 local function open_request(fields)
   local request = {id = fields.id}
+  fields.state, fields.queues, fields.token = 'held', '', ''
+  fields.worker, fields.device, fields.started = '', '', ''
   update(request, fields)
-  update(request, {state = 'held', queues = '', token = '', worker = '', device = '', started = ''})
   call('ZADD', key('batch', request.batch, 'open'), string.match(request.jobs, '%d+'), request.id)
   call('HINCRBY', request.inputs, 'open', 1)
   call('HINCRBY', STATE, 'open', 1)

@@ -10,7 +10,7 @@ from operator import or_
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count() or 1, thread_name_prefix="poolq-cpu")
+    return ThreadPoolExecutor(os.cpu_count() or 1, thread_name_prefix="poolq")
 
 
 # A child has none of its parent's threads.
