@@ -1,4 +1,4 @@
-"""Shows that cost grows no faster than the work. `python -m benchmarks.data_path growth` runs it."""
+"""Shows that cost grows no faster than the work: `python -m benchmarks.data_path growth`."""
 
 import itertools
 import time

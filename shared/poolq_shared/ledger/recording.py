@@ -45,7 +45,7 @@ def record(server: Server, draft: Draft, budget: int, *, block: bool) -> NoRoom 
     try:
         return server.persist(lambda: _record_once(server, draft, budget, block))
     except Full:
-        server.run("release", _inputs(draft), "")
+        server.run("release", _inputs(draft), "")  # Drops whatever part of it was stored.
         return NoRoom(stalled=True, cursor=b"$")
 
 

@@ -3,8 +3,15 @@
 
 local store, jobs = ARGV[1], words(ARGV[2])
 
-local unread = number_in(store, 'open') == 0
-if unread and #jobs == number_in(store, 'kept') then return drop_store(store) end
+if call('HEXISTS', store, 'request') == 0 then -- Outputs, beside which there is only `kept`.
+  if #jobs == number_in(store, 'kept') then return drop_store(store) end
+  free_jobs(store, jobs)
+  if call('HLEN', store) <= 1 then drop_store(store) end
+  return
+end
+
+for _, job in ipairs(jobs) do
+  if call('HSETNX', store, 'released:' .. job, 1) == 1 then call('HINCRBY', store, 'kept', -1) end
+end
 free_jobs(store, jobs)
-local bookkeeping = call('HEXISTS', store, 'request') == 1 and 3 or 1
-if unread and call('HLEN', store) <= bookkeeping then drop_store(store) end
+if number_in(store, 'open') == 0 and number_in(store, 'kept') == 0 then drop_store(store) end
