@@ -122,9 +122,7 @@ def queue(aof: bool) -> None:
 
         def turns(shape: tuple[int, ...], counts: dict[str, tuple[Run, int]]) -> dict[str, float]:
             for name, (run, count) in counts.items():
-                for _ in range(
-                    2 if name.startswith("poolq") else 0
-                ):  # Each child loads its kernel.
+                for _ in range(2 if "pool" in name else 0):  # Each child loads its kernel.
                     rate(run, shape, count)
             return compare(
                 {

@@ -6,7 +6,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -71,7 +71,7 @@ class Submission:
         self.tracker = Tracker(session.server, secrets.token_hex(8), owner=True)
         self._session = session
         self._config = config
-        self._gate = _client_gate(session, config) if single else self.tracker.batch
+        self._gate = _client_gate(session.id, config) if single else self.tracker.batch
         self._audience = Audience(session.server, config)
         self._packer = Packer(config, expected, 1 if single else self._audience.slots)
         self._writes_files = False
@@ -260,6 +260,7 @@ def _admit(order: Order, by_path: bool) -> _Admitted:
     return _Admitted(check(order, load=False), stamp)
 
 
-def _client_gate(session: Session, config: ModelConfig) -> str:
+@lru_cache(maxsize=256)
+def _client_gate(client: str, config: ModelConfig) -> str:
     digest = hashlib.blake2b(encode(config_to_dict(config)), digest_size=8).hexdigest()
-    return f"{session.id}:{digest}"
+    return f"{client}:{digest}"

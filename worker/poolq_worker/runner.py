@@ -4,9 +4,10 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from poolq_shared import segments
@@ -18,7 +19,16 @@ from poolq_shared.launch import WorkerSettings
 from poolq_shared.ledger.attempts import Attempt, Finished
 from poolq_shared.ledger.server import Server
 from poolq_shared.ledger.stores import PLACEHOLDER, read_jobs
-from poolq_shared.messages import JobSpec, Place, Result, Tensor, decode_request, describe, failure
+from poolq_shared.messages import (
+    JobSpec,
+    Place,
+    Result,
+    Tensor,
+    decode_request,
+    describe,
+    encode,
+    failure,
+)
 from poolq_shared.placement import parse_placement, streams_on
 from poolq_shared.plan import Plan, can_stack, plan_for, stacked
 from poolq_shared.pooling import Pooling
@@ -73,7 +83,9 @@ class _Runner(NamedTuple):
     def run(self, specs: Sequence[JobSpec]) -> list[Finished]:
         watch = Stopwatch()
         wanted = [(spec.index, spec.tensors()) for spec in specs]
-        found = read_jobs(self.server, self.attempt.inputs, wanted, borrow=True)
+        found = read_jobs(
+            self.server, self.attempt.inputs, wanted, borrow=True, fetched=self.attempt.lone_chunk
+        )
         finished = []
         alike: dict[object, list[Loaded]] = defaultdict(list)
         for spec, arrays in zip(specs, found, strict=True):
@@ -174,9 +186,15 @@ def _read_request(attempt: Attempt) -> tuple[Pooling, ModelConfig, list[JobSpec]
     specs = {spec.index: spec for spec in request.jobs if spec.x is not None}
     try:
         jobs = [specs[job] for job in attempt.jobs]
-        return Pooling(**request.pooling), ModelConfig(**request.config), jobs
+        return *_settings(encode((request.pooling, request.config))), jobs
     except (TypeError, KeyError) as error:
         raise NetworkNotRead(f"the request cannot be read: {error!r}") from error
+
+
+@lru_cache(maxsize=256)
+def _settings(encoded: bytes) -> tuple[Pooling, ModelConfig]:
+    pooling, config = msgspec.msgpack.decode(encoded)
+    return Pooling(**pooling), ModelConfig(**config)
 
 
 def _tuning(settings: WorkerSettings, config: ModelConfig, device: Device) -> Tuning:

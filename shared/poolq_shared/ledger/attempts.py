@@ -16,6 +16,8 @@ from poolq_shared.status import StatusCode
 # As long as the ledger keeps anything. It only matters if this process dies before its commit.
 _ORPHAN_SECONDS = 24 * 3600
 _FULL_PAUSE = 0.2
+# Outputs this small go in the round trip of their commit.
+_SMALL_BYTES = 2**16
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,7 @@ class Attempt:
     number: int
     can_pass_on: bool  # Whether a later device of a HETERO list is live.
     description: bytes | None
+    lone_chunk: bytes | None  # All that its inputs hold, if that is one small chunk.
 
 
 class Finished(NamedTuple):
@@ -47,9 +50,9 @@ def claim(
     reply = server.run("claim", request, token, delivery, worker, device, int(lease * 1000))
     if not reply:
         return None
-    jobs, inputs, number, can_pass_on, description = reply
+    jobs, inputs, number, can_pass_on, *stored = reply
     return Attempt(
-        request, token, _numbers(jobs), inputs.decode(), number, bool(can_pass_on), description
+        request, token, _numbers(jobs), inputs.decode(), number, bool(can_pass_on), *stored
     )
 
 
@@ -108,8 +111,12 @@ def _commit_once(
     watch = Stopwatch()
     fields = [field for job in finished for field in to_fields(job.result.index, job.arrays)]
     outputs = f"poolq:outputs:{attempt.request}:{attempt.token}"
-    for write in writes(outputs, fields) if upload else ():
-        server.exchange([write, ("EXPIRE", outputs, _ORPHAN_SECONDS)])
+    size = sum([len(chunk) for _, chunk in fields])
+    expire = ("EXPIRE", outputs, _ORPHAN_SECONDS)
+    trips = [[write, expire] for write in writes(outputs, fields)] if upload else []
+    along = trips.pop() if trips and size <= _SMALL_BYTES else []
+    for trip in trips:
+        server.exchange(trip)
     store = watch.stage("store", "redis").shared_by(max(len(finished), 1))
     reply: list[bytes] = server.run_once(
         "commit",
@@ -121,6 +128,7 @@ def _commit_once(
         " ".join(str(result.index) for result in results if result.status != StatusCode.OK),
         " ".join(map(str, sorted(wanted.difference(result.index for result in results)))),
         len(fields),
-        sum(len(chunk) for _, chunk in fields),
+        size,
+        after=along,
     )
     return reply

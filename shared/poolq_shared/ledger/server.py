@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from importlib.resources import files
@@ -69,12 +69,12 @@ class Server:
         options = connection_options(url)
         self.address = describe(options)
         self.patience = seconds_from_environment("POOLQ_RETRY_SECONDS", 30)
-        self._pool = redis.ConnectionPool(
-            **{"max_connections": os.sysconf("SC_OPEN_MAX"), **options}
-        )
+        # Only makes connections: checking one out costs more than a round trip on a socket does.
+        self._factory = redis.ConnectionPool(**options)
+        self._idle: list[Any] = []
 
     def info(self) -> dict[str, str]:
-        """The server's version and memory settings. It is asked once, with no retry."""
+        """The server's version and memory settings. It waits out no outage."""
         (text,) = self.persist(lambda: self.exchange([("INFO",)]), patience=0)
         lines = text.decode(errors="replace").splitlines()
         info = dict(line.split(":", 1) for line in lines if ":" in line)
@@ -101,15 +101,15 @@ class Server:
 
     def exchange(self, commands: Sequence[Command]) -> list[Any]:
         """One round trip, with no retry. Replies come as Redis sent them."""
-        connection: Any = self._pool.get_connection()
+        connection = self._connection()
         try:
             connection.send_packed_command(_packed(connection, commands))
             replies = [_read(connection) for _ in commands]
         except BaseException:
             connection.disconnect()
+            self.close()  # The idle ones have most likely met the same end.
             raise
-        finally:
-            self._pool.release(connection)
+        self._idle.append(connection)
         for reply in replies:
             if isinstance(reply, exceptions.OutOfMemoryError):
                 raise Full from reply
@@ -130,7 +130,9 @@ class Server:
                 ) from None
             except _OUTAGES as error:
                 now = time.monotonic()
-                deadline = deadline or now + (self.patience if patience is None else patience)
+                if deadline is None:  # An idle connection may have gone stale: try a new one.
+                    deadline = now + (self.patience if patience is None else patience)
+                    continue
                 if now >= min(deadline, _caller_deadline.get()):
                     raise GeneralError(
                         f"Redis at {self.address} is unreachable ({error}); "
@@ -142,7 +144,17 @@ class Server:
                 raise GeneralError(f"Redis at {self.address} answered: {error}") from error
 
     def close(self) -> None:
-        self._pool.disconnect()
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().disconnect()
+
+    def _connection(self) -> Any:
+        with suppress(IndexError):
+            while True:
+                connection = self._idle.pop()
+                if connection.pid == os.getpid():  # Otherwise it is a forking parent's.
+                    return connection
+        return self._factory.connection_class(**self._factory.connection_kwargs)
 
 
 def _packed(connection: Any, commands: Sequence[Command]) -> Any:

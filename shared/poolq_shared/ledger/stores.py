@@ -58,11 +58,20 @@ def read_jobs(
     jobs: Sequence[tuple[int, Sequence[Tensor]]],
     *,
     borrow: bool = False,
+    fetched: bytes | None = None,
 ) -> list[list[Array] | PoolqError]:
-    """The arrays of each job, or why they cannot be had. `borrow` spares a copy: only read them."""
+    """The arrays of each job, or why they cannot be had. `borrow` spares a copy: only read them.
+
+    `fetched` is the store's only chunk, if the caller has it already.
+    """
     sizes = {tensor: _size(tensor) for tensor in {t for _, tensors in jobs for t in tensors}}
     if all(size <= CHUNK and not tensor.place for tensor, size in sizes.items()):
-        return _read_small(server, store, jobs, sizes, bytes if borrow else bytearray)
+        names = [f"{job}:{number}" for job, tensors in jobs for number in range(len(tensors))]
+        if fetched is not None and len(names) == 1:
+            chunks = [fetched]
+        else:
+            chunks = server.call("HMGET", store, *names) if names else []
+        return _from_chunks(iter(chunks), jobs, sizes, bytes if borrow else bytearray)
     found: list[list[Array] | PoolqError] = []
     for job, tensors in jobs:
         try:
@@ -81,15 +90,12 @@ def _size(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
 
 
-def _read_small(
-    server: Server,
-    store: str,
+def _from_chunks(
+    chunks: Iterator[bytes | None],
     jobs: Sequence[tuple[int, Sequence[Tensor]]],
     sizes: dict[Tensor, int],
     own: Callable[[bytes], Any],
 ) -> list[list[Array] | PoolqError]:
-    names = [f"{job}:{number}" for job, tensors in jobs for number in range(len(tensors))]
-    chunks = iter(server.call("HMGET", store, *names) if names else ())
     found: list[list[Array] | PoolqError] = []
     for _, tensors in jobs:
         arrays: list[Array] = []

@@ -3,6 +3,8 @@
 
 local id, token, delivery, worker, device, lease = unpack(ARGV)
 
+local SMALL_BYTES = 65536
+
 local request = find_request(id)
 if not request then return false end
 if request.state == 'queued' then
@@ -15,10 +17,16 @@ if request.state == 'queued' then
 elseif request.token ~= token then
   return false
 end
+-- A lone small input comes along, which saves its job a round trip.
+local lone, input = request.jobs .. ':0', false
+if call('HLEN', request.inputs) == 3 and call('HSTRLEN', request.inputs, lone) <= SMALL_BYTES then
+  input = call('HGET', request.inputs, lone)
+end
 return {
   request.jobs,
   request.inputs,
   tonumber(request.attempts),
   first_served(later_routes(request)) and 1 or 0,
   call('HGET', request.inputs, 'request'),
+  input,
 }
