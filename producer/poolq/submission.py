@@ -2,57 +2,37 @@
 
 import hashlib
 import math
-import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from poolq.audience import Audience
-from poolq.intake import Checked, Order, check, path_of
+from poolq.cargo import Cargo, load, refused
+from poolq.intake import Order
 from poolq.packing import Packer
 from poolq.session import Session
 from poolq.tracker import Tracker
-from poolq_shared import formats, segments
-from poolq_shared.access import stamp_of
 from poolq_shared.config import ModelConfig, config_to_dict
-from poolq_shared.dtypes import NAMES, Array
 from poolq_shared.errors import OutOfBounds, PoolqError
 from poolq_shared.ledger.recording import Draft
 from poolq_shared.ledger.server import outages_until
-from poolq_shared.ledger.stores import CHUNK, PLACEHOLDER, Field, to_fields
+from poolq_shared.ledger.stores import CHUNK, Field, to_fields
 from poolq_shared.limits import MAX_BATCH_JOBS
 from poolq_shared.messages import (
     FORMAT,
     JobSpec,
-    Place,
     Request,
     Result,
-    Stamp,
-    Target,
-    Tensor,
-    describe,
     encode,
     failure,
 )
 from poolq_shared.pooling import Pooling, pooling_to_dict
-from poolq_shared.precision import for_travel, may_halve
 
 # What Redis spends on a job besides its tensors.
 _JOB_OVERHEAD = 256
-# An input, a mask or indices, an output and its indices.
-_MOST_TENSORS = 4
-# No system opens a longer path, and cutting one keeps a full pack within MAX_REQUEST_BYTES.
-_LONGEST_PATH = 4200
-
-
-class _Admitted(NamedTuple):
-    job: Checked
-    stamp: Stamp | None  # Set if only the input's path travels.
 
 
 class Submission:
@@ -75,6 +55,7 @@ class Submission:
         self._audience = Audience(session.server, config)
         self._packer = Packer(config, expected, 1 if single else self._audience.slots)
         self._writes_files = False
+        self._last: tuple[object, Cargo] | None = None
         self._most_jobs = math.inf if endless else MAX_BATCH_JOBS
         self._start_pack()
 
@@ -88,8 +69,6 @@ class Submission:
         self._fields: list[Field] = []
         self._refused: list[Result] = []
         self._room = 0
-        self._like_last: object = None  # What the last job of the pack was given, if it was plain.
-        self._last_sizes = (0, 0)
         self._segments: dict[int, str] = {}
         self._packer.reset()
 
@@ -106,111 +85,53 @@ class Submission:
 
     def add(self, order: Order) -> None:
         """Adds a job. A bad input becomes that job's outcome."""
-        x = order.x
-        if (
-            type(x) is np.ndarray
-            and order.mask is order.indices is None
-            and (x.shape, x.dtype, order[1:]) == self._like_last
-        ):
-            self._append_like_last(x)
+        x, index = order.x, self._packer.total
+        plain = type(x) is np.ndarray and order.mask is order.indices is order.out is None
+        kind = (x.shape, x.dtype, order.pooling) if plain else None
+        if kind and self._last and kind == self._last[0]:
+            # Most jobs differ from the one before only in their values, and need no checking.
+            cargo = self._last[1]
+            cargo.spec, cargo.arrays = JobSpec(index, cargo.spec.x), [x]
+            self._append(cargo, block=True)
             return
-        by_path = self._audience.can_open(path_of(order.x))
         try:
-            admitted = _admit(order, by_path)
+            cargo = load(index, order, self._config, self._audience)
         except PoolqError as error:
             self.add_refused(order, error)
-        else:
-            self._append(admitted, block=True)
+            return
+        as_given = plain and cargo.arrays[0] is x and self._config.precision == "exact"
+        self._last = (kind, cargo) if as_given and cargo.input_bytes <= CHUNK else None
+        self._append(cargo, block=True)
 
     def add_or_raise(self, order: Order, *, block: bool) -> None:
-        self._append(_admit(order, self._audience.can_open(path_of(order.x))), block=block)
+        self._append(load(self._packer.total, order, self._config, self._audience), block=block)
 
     def add_refused(self, order: Order, error: PoolqError) -> None:
-        spec = self._next_spec(order, order.pooling, by_worker=False)
-        if order.mask is not None or order.indices is not None:
-            spec.source = b""  # They are not stored, so a retry must not run without them.
-        self._refused.append(failure(spec.index, error))
-        if self._packer.add(0, 0):
-            self._flush(block=True)
+        self._append(refused(self._packer.total, order), block=True, error=error)
 
     def finish(self) -> None:
         if self._specs or not self._packer.total:
             self._flush(block=True)
 
-    def _append(self, admitted: _Admitted, *, block: bool) -> None:
-        job, stamp = admitted
-        order, resolved, (x, mask, indices), shape = job
-        by_worker = stamp is not None and self._audience.can_open(order.out)
-        spec = self._next_spec(order, resolved.pooling, by_worker=by_worker)
-        halve = may_halve(self._config, resolved.pooling)
-        tensors: list[Tensor | None] = [None] * 3
-        arrays = [array for array in (mask, indices) if array is not None]
-        if stamp is None:
-            tensors[0], x = for_travel(x, halve)
-            arrays.insert(0, x)
-        if mask is not None or indices is not None:
-            tensors[1:] = (None if array is None else describe(array) for array in (mask, indices))
-        size = room = sum([array.nbytes for array in arrays])
-        room += 0 if by_worker else resolved.output_bytes
-        if stamp is None and size > CHUNK and self._share(spec, tensors, arrays, room, block):
-            arrays, room = [PLACEHOLDER] * len(arrays), 0
-        spec.x, spec.mask, spec.indices = tensors
-        if stamp is not None:
-            spec.x, spec.stamp = Tensor(shape, NAMES[resolved.problem.dtype]), stamp  # type: ignore[arg-type]
-            size += job.input_bytes
-        self._fields += to_fields(spec.index, arrays)
-        self._room += room
-        self._writes_files |= order.out is not None and not by_worker
-        plain = x is order.x and spec.output_at is None and order.out is None and not halve
-        if plain and mask is None and indices is None:
-            self._like_last, self._last_sizes = (x.shape, x.dtype, order[1:]), (size, room - size)
-        if self._packer.add(size, resolved.output_bytes):
-            self._flush(block=block)
-
-    def _append_like_last(self, x: Array) -> None:
-        """Most jobs differ from the one before only in their values, and need no checking."""
-        index = self._packer.total
-        self._specs.append(JobSpec(index, self._specs[-1].x))
-        self._fields += to_fields(index, (x,))
-        self._room += sum(self._last_sizes) + _JOB_OVERHEAD
-        if self._packer.add(*self._last_sizes):
-            self._flush(block=True)
-
-    def _share(
-        self,
-        spec: JobSpec,
-        tensors: list[Tensor | None],
-        arrays: list[Array],
-        size: int,
-        block: bool,
-    ) -> bool:
-        """Puts a job's arrays into shared memory, if there is some, and notes their places."""
-        segment = self._session.segment(size + _MOST_TENSORS * segments.ALIGNMENT, block=block)
-        if segment is None:
-            return False
-        self._segments[spec.index] = segment
-        place, rest = Place(segment, 0), iter(arrays)
-        for position, tensor in enumerate(tensors):
-            if tensor is not None:
-                tensors[position] = placed = replace(tensor, place=place)
-                segments.copy(segments.view(placed), next(rest))
-                place = segments.after(placed)
-        spec.output_at = place
-        return True
-
-    def _next_spec(self, order: Order, pooling: Pooling, *, by_worker: bool) -> JobSpec:
-        if pooling is not self._pooling and pooling != self._pooling:
+    def _append(self, cargo: Cargo, *, block: bool, error: PoolqError | None = None) -> None:
+        spec = cargo.spec
+        if cargo.pooling is not self._pooling and cargo.pooling != self._pooling:
             if self._specs:
                 self._flush(block=True)
-            self._pooling = pooling
-        spec, self._like_last = JobSpec(self._packer.total), None
-        if path := path_of(order.x):
-            spec.source, spec.key = os.fsencode(path)[:_LONGEST_PATH], order.key
-        if order.out is not None:
-            spec.target = Target(os.fsencode(order.out)[:_LONGEST_PATH], order.overwrite, by_worker)
+            self._pooling = cargo.pooling
+        if error is not None:
+            self._refused.append(failure(spec.index, error))
+        is_large = cargo.input_bytes > CHUNK and not spec.stamp
+        if is_large and (segment := self._session.segment(cargo.segment_bytes, block=block)):
+            self._segments[spec.index] = segment
+            cargo.move_to(segment)
         self._specs.append(spec)
-        self._room += _JOB_OVERHEAD
-        return spec
+        self._fields += to_fields(spec.index, cargo.arrays)
+        self._room += cargo.room + _JOB_OVERHEAD
+        if spec.target is not None and not spec.target.by_worker:
+            self._writes_files = True
+        if self._packer.add(cargo.input_bytes, cargo.output_bytes):
+            self._flush(block=block)
 
     def _flush(self, *, block: bool) -> None:
         tracker, total, count = self.tracker, self._packer.total, len(self._specs)
@@ -250,14 +171,6 @@ class Submission:
 
 def too_many_jobs() -> OutOfBounds:
     return OutOfBounds(f"a batch may have {MAX_BATCH_JOBS:,} jobs at most; use client.stream")
-
-
-def _admit(order: Order, by_path: bool) -> _Admitted:
-    if not by_path:
-        return _Admitted(check(order), None)
-    with formats.reading(os.fsdecode(order.x)):
-        stamp = stamp_of(order.x)
-    return _Admitted(check(order, load=False), stamp)
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from poolq_shared.dtypes import NAMES, Array
+from poolq_shared.dtypes import NAMES, Array, DType
 from poolq_shared.errors import NetworkNotRead, NotAllocated, OutOfBounds, PoolqError, Unsupported
 from poolq_shared.limits import MAX_RANK, MAX_REQUEST_BYTES
 from poolq_shared.profile import Stage
@@ -111,8 +111,12 @@ _decode_request = msgspec.msgpack.Decoder(Request).decode
 _decode_report = msgspec.msgpack.Decoder(Report).decode
 
 
+def tensor_of(shape: tuple[int, ...], dtype: DType, place: Place | None = None) -> Tensor:
+    return Tensor(shape, NAMES[dtype], place=place)  # type: ignore[arg-type]
+
+
 def describe(array: Array) -> Tensor:
-    return Tensor(array.shape, NAMES[array.dtype])  # type: ignore[arg-type]
+    return tensor_of(array.shape, array.dtype)
 
 
 def failure(index: int, error: PoolqError) -> Result:

@@ -4,17 +4,14 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from poolq_shared import segments
-from poolq_shared.config import ModelConfig
 from poolq_shared.devices import CPU, Device, parse_device
-from poolq_shared.dtypes import NAMES
-from poolq_shared.errors import NetworkNotRead, NotAllocated, PoolqError, Unexpected
+from poolq_shared.errors import NotAllocated, PoolqError, Unexpected
 from poolq_shared.launch import WorkerSettings
 from poolq_shared.ledger.attempts import Attempt, Finished
 from poolq_shared.ledger.server import Server
@@ -23,13 +20,10 @@ from poolq_shared.messages import (
     JobSpec,
     Place,
     Result,
-    Tensor,
-    decode_request,
     describe,
-    encode,
     failure,
+    tensor_of,
 )
-from poolq_shared.placement import parse_placement, streams_on
 from poolq_shared.plan import Plan, can_stack, plan_for, stacked
 from poolq_shared.pooling import Pooling
 from poolq_shared.precision import for_travel, may_halve
@@ -39,6 +33,7 @@ from poolq_shared.tensors import Inputs
 from poolq_worker.engine import Tuning, engine_for, engine_is_broken
 from poolq_worker.files import read_input, write_outputs
 from poolq_worker.logs import log
+from poolq_worker.requests import read_request, tuning_for
 
 # What another device might not meet.
 _DEVICE_FAULTS = (StatusCode.NOT_ALLOCATED, StatusCode.NETWORK_NOT_LOADED)
@@ -50,11 +45,11 @@ Loaded = tuple[JobSpec, Inputs]
 def run_attempt(server: Server, settings: WorkerSettings, attempt: Attempt) -> list[Finished]:
     """A result for each job, but for those that HETERO passes on. Raises if Redis is away."""
     try:
-        pooling, config, specs = _read_request(attempt)
+        pooling, config, specs = read_request(attempt)
     except PoolqError as error:
         return [Finished(failure(job, error)) for job in attempt.jobs]
     device = parse_device(settings.device)
-    tuning = _tuning(settings, config, device)
+    tuning = tuning_for(settings, config, device)
     # On the CPU, streams are threads that each take a part of the pack.
     count = min(tuning.streams, len(specs)) if device == CPU else 1
     tuning = tuning._replace(threads=max(1, tuning.threads // max(count, 1)))
@@ -169,7 +164,7 @@ class _Runner(NamedTuple):
             return Finished(result, arrays, (load, *stages))
         tensors = []
         for dtype in resolved.output_dtypes:
-            tensors.append(Tensor(resolved.output_shape, NAMES[dtype], place=place))  # type: ignore[arg-type]
+            tensors.append(tensor_of(resolved.output_shape, dtype, place))
             place = segments.after(tensors[-1])
         output, *indices = map(segments.view, tensors)
         arrays, stages = engine.run(resolved, inputs, self.tuning, output)
@@ -178,32 +173,6 @@ class _Runner(NamedTuple):
         result = Result(spec.index, StatusCode.OK, "", tuple(tensors), spec.target)
         stored = Stage("store", StageStatus.OPTIMIZED_OUT, "shared memory")
         return Finished(result, [PLACEHOLDER] * len(tensors), (load, *stages, stored))
-
-
-def _read_request(attempt: Attempt) -> tuple[Pooling, ModelConfig, list[JobSpec]]:
-    """Its settings are checked again here, so only valid ones reach a kernel's source."""
-    request = decode_request(attempt.description)
-    specs = {spec.index: spec for spec in request.jobs if spec.x is not None}
-    try:
-        jobs = [specs[job] for job in attempt.jobs]
-        return *_settings(encode((request.pooling, request.config))), jobs
-    except (TypeError, KeyError) as error:
-        raise NetworkNotRead(f"the request cannot be read: {error!r}") from error
-
-
-@lru_cache(maxsize=256)
-def _settings(encoded: bytes) -> tuple[Pooling, ModelConfig]:
-    pooling, config = msgspec.msgpack.decode(encoded)
-    return Pooling(**pooling), ModelConfig(**config)
-
-
-def _tuning(settings: WorkerSettings, config: ModelConfig, device: Device) -> Tuning:
-    placement = parse_placement(config.device)
-    return Tuning(
-        threads=min(settings.nthreads, config.num_threads or settings.nthreads),
-        streams=streams_on(config.num_streams, device) or int(config.performance == "latency"),
-        blocking=placement.policy == "MULTI" and CPU in placement.devices,
-    )
 
 
 @cache
