@@ -23,6 +23,9 @@ from poolq_shared.tensors import Inputs, host_inputs
 if TYPE_CHECKING:
     from poolq_worker.engine import Engine
 
+# Asking the system for the cores would be most of a call this small, which uses one anyway.
+_ONE_THREAD_BYTES = 2**16
+
 
 def pool(
     x: Any,
@@ -54,7 +57,8 @@ def pool(
     resolved = plan_for(pooling, *inputs)
     if out is not None:
         _check_out(out, array_type, resolved)
-    threads = whole("num_threads", num_threads, 0) or usable_cores()
+    threads = whole("num_threads", num_threads, 0)
+    threads = threads or (usable_cores() if inputs.x.nbytes > _ONE_THREAD_BYTES else 1)
     arrays = _engine(target).pool(resolved, inputs, out, threads)
     return arrays if len(arrays) > 1 else arrays[0]
 

@@ -15,6 +15,8 @@ from poolq_shared.limits import MAX_EXTENT
 
 def whole(field: str, value: Any, least: int, most: int = MAX_EXTENT) -> int:
     """`value` as an int. Floats and booleans are refused, not rounded."""
+    if type(value) is int and least <= value <= most:
+        return value
     valid = f"a whole number of at least {least}"
     if isinstance(value, bool | np.bool_):
         raise invalid(field, value, valid)

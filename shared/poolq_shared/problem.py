@@ -1,7 +1,8 @@
 """`Problem`: a pooling in the one five-axis form that back ends compute."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 from poolq_shared.dtypes import DType, is_float
 from poolq_shared.geometry import Axis
@@ -9,7 +10,7 @@ from poolq_shared.geometry import Axis
 Shape5 = tuple[int, int, int, int, int]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Problem:
     """Pools `[outer, D, H, W, inner]` along D, H and W.
 
@@ -36,6 +37,14 @@ class Problem:
     # Backward reads a gradient of `out_shape`, and writes one of `in_shape`.
     backward: bool = False
 
+    def __hash__(self) -> int:
+        """Every call looks its problem up, so the hash is worked out once."""
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+
     @property
     def leaves_out(self) -> bool:
         return self.skip_nan or self.nodata is not None or self.mask_inner > 0
@@ -46,12 +55,12 @@ class Problem:
             return self.nodata
         return math.nan if is_float(self.out_dtype) else 0
 
-    @property
+    @cached_property
     def in_shape(self) -> Shape5:
         d, h, w = self.axes
         return self.outer, d.size, h.size, w.size, self.inner
 
-    @property
+    @cached_property
     def out_shape(self) -> Shape5:
         d, h, w = self.axes
         return self.outer, d.out, h.out, w.out, self.inner

@@ -73,7 +73,7 @@ def test_a_stream_of_small_arrays_earns_its_kernel():
 
 def test_one_huge_array_earns_its_kernel():
     x = np.ones((4096, 4096), np.int8)
-    assert run(CpuBackend(), x, Pooling("max", 25, stride=1)).kernel == "numba.shuffle"
+    assert run(CpuBackend(), x, Pooling("max", 25, stride=1)).kernel == "numba.bands"
 
 
 def test_never_ignores_a_kernel_that_is_ready(monkeypatch):

@@ -83,7 +83,10 @@ def check(problem, x, threads=1):
 CASES = {
     "stem": ("shuffle", 3, [slide(23, 3, 2, 1), slide(71, 3, 2, 1)], 1),
     "rgb": ("shuffle", 1, [slide(10, 2), slide(77, 2)], 3),
-    "wide overlap": ("shuffle", 2, [slide(20, 13, 1, 6), slide(20, 13, 1, 6)], 1),
+    "wide overlap": ("bands", 2, [slide(20, 13, 1, 6), slide(20, 13, 1, 6)], 1),
+    "many bands": ("bands", 2, [slide(70, 3, 1, 1), slide(150, 4, 1, 3)], 3),
+    "banded volume": ("bands", 2, [slide(5, 3, 2, 1), slide(40, 31, 1), slide(9, 2, 1)], 2),
+    "wide signal": ("shuffle", 2, [slide(50, 13, 1, 6)], 1),
     "dilated volume": ("shuffle", 2, [slide(8, 2, 2, 1, 2, True)] * 2 + [slide(41, 4, 3, 2, 2)], 2),
     "global": ("spans", 37, [slide(7, 7), slide(7, 7)], 1),
     "adaptive rgb": ("spans", 2, [adaptive_axis(10, 3), adaptive_axis(150, 7)], 3),

@@ -22,6 +22,10 @@ def pool_arrays(
     """Pools arrays of the module `xp`, into `out` or a new array."""
     problem, pooling = plan.problem, plan.pooling
     x, mask, indices = inputs
+    if out is None and mask is None and _needs_no_care(plan, x):
+        y = xp.empty(problem.out_shape, problem.out_dtype)
+        kernel = backend.run(problem, Operands(x.reshape(problem.in_shape), y), threads)
+        return Pooled((y.reshape(plan.output_shape),), kernel)
     in_place = plan.order is None and (out is None or _can_fill(xp, out, inputs))
     if out is None:
         out = xp.empty(plan.output_shape, problem.out_dtype)
@@ -52,6 +56,13 @@ def pool_arrays(
     if pooling.index_mode == "tensor":
         indices = to_tensor(xp, plan, indices)
     return Pooled((out, indices.astype(plan.output_dtypes[1], order="C", copy=False)), kernel)
+
+
+def _needs_no_care(plan: Plan, x: Any) -> bool:
+    """The usual call, in which the five axes are only a view of the input."""
+    problem = plan.problem
+    plain = plan.order is None and plan.pooling.color == "RAW" and x.dtype is problem.dtype
+    return plain and not (problem.backward or problem.index_mode) and x.size > 0 and _is_plain(x)
 
 
 def _can_fill(xp: ModuleType, out: Any, inputs: Inputs) -> bool:

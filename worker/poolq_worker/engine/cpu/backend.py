@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from poolq_shared.dtypes import Array
+from poolq_shared.dtypes import DTYPES, Array
 from poolq_shared.errors import OutOfBounds, not_one_of
 from poolq_shared.problem import Problem
 from poolq_shared.threads import split
@@ -76,13 +76,12 @@ class CpuBackend:
 
 def _execute(launch: _Launch, operands: Operands, threads: int) -> int:
     """Fills the output, and gives the kernel's status."""
-    function = launch.kernel.require()
+    function, parts = launch.kernel.require(), min(threads, launch.most_threads)
 
     def work(begin: int, end: int) -> int:
-        scratch = np.empty(launch.scratch, launch.kernel.spec.mode.accumulator)
+        scratch = np.empty(launch.scratch, DTYPES[launch.kernel.spec.mode.accumulator])
         return function(*operands, launch.sizes, scratch, begin, end)
 
-    parts = min(threads, launch.most_threads)
     return split(work, launch.units, parts) if parts > 1 else work(0, launch.units)
 
 

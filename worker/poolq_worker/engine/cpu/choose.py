@@ -24,6 +24,10 @@ _SHUFFLE_EXTENT = 33
 # Unrolling stops paying, and starts to cost compile time, past a 3x3x3 window.
 _UNROLLED_TAPS = 27
 
+# The widest window whose taps `bands` unrolls, and the most elements under one row of windows.
+_BAND_KERNEL = 64
+_BAND_ELEMENTS = 2**18
+
 # The fewest lanes that `spans` spreads a window's row over.
 _SPAN_LANES = 4
 
@@ -34,7 +38,18 @@ def choose(problem: Problem) -> Spec | None:
         return _backward(problem)
     if problem.index_mode:
         return _select(problem)
-    return _labels(problem) if problem.mode == "mode" else _fold(problem)
+    if problem.mode == "mode":
+        return _labels(problem)
+    return _bands(problem) if _suits_bands(problem) else _fold(problem)
+
+
+def _bands(problem: Problem) -> Spec | None:
+    d, h, w = problem.axes
+    reducer = reducer_for(problem, min(d.kernel, d.size) + h.kernel + w.kernel)
+    if reducer is None:
+        return None
+    axes = (*_unrolled(d), _constant(h), _constant(w))
+    return Spec("bands", reducer.for_many_steps(), axes, problem.inner, omit=_omit(problem))
 
 
 def _fold(problem: Problem) -> Spec | None:
@@ -124,6 +139,21 @@ def _fits_registers(problem: Problem) -> bool:
     w = problem.axes[2]
     near = w.stride <= _SHUFFLE_STRIDE and w.extent <= _SHUFFLE_EXTENT
     return problem.inner <= _PACKED_CHANNELS and near and not w.adaptive
+
+
+def _suits_bands(problem: Problem) -> bool:
+    """Whether neighbouring windows share nearly all their taps, and a band of rows stays cached."""
+    _, h, w = problem.axes
+    dense = all(
+        axis.stride == axis.dilation == 1 and axis.out > 1 and not axis.adaptive for axis in (h, w)
+    )
+    small = (
+        max(h.kernel, w.kernel) <= _BAND_KERNEL
+        and w.size * problem.inner * h.kernel <= _BAND_ELEMENTS
+    )
+    # Its vectors start anywhere in a pixel, which a mask of pixels cannot follow.
+    packed = problem.inner <= _PACKED_CHANNELS and problem.mask_inner in (0, problem.inner)
+    return dense and small and packed and h.kernel > 1
 
 
 def _lanes(problem: Problem) -> int:

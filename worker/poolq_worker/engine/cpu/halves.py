@@ -7,21 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from poolq_worker.engine.cpu.codegen.values import Value
 
-# Each type, with the number of its bit patterns of either sign that are NaN.
-TYPES = {"float16": 0x3FF, "bfloat16": 0x7F}
-
-
-def to_rank(bits: Value, dtype: str, nan_lowest: bool) -> Value:
-    """An int16 in the order of the floats. NaNs of one sign wrap round to join the others."""
-    return _flip_negatives(bits.view("int16")) + (TYPES[dtype] if nan_lowest else -TYPES[dtype])
-
-
-def from_rank(rank: Value, dtype: str, nan_lowest: bool) -> Value:
-    return _flip_negatives(rank - (TYPES[dtype] if nan_lowest else -TYPES[dtype])).view("uint16")
-
-
-def _flip_negatives(bits: Value) -> Value:
-    return bits ^ ((bits >> 15) & 0x7FFF)
+TYPES = ("float16", "bfloat16")
 
 
 def to_float32(bits: Value, dtype: str) -> Value:

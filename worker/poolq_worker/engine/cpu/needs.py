@@ -4,7 +4,7 @@ import math
 
 from poolq_shared.problem import Problem
 from poolq_worker.engine.cpu.reducers.base import Reducer
-from poolq_worker.engine.cpu.spec import SLACK, Spec
+from poolq_worker.engine.cpu.spec import BAND_SLACK, SLACK, Spec
 
 # Roughly what NumPy takes: for any call, for each tap along each axis where it folds one axis at
 # a time, for each tap of each window where it cannot, and for each index that it follows.
@@ -13,11 +13,17 @@ _FOLDED_SECONDS = 1e-9
 _GATHERED_SECONDS = 1.5e-8
 _INDEX_SECONDS = 5e-8
 
+# A band fits the first-level cache, unless it would then be mostly rows that the next one repeats.
+_BAND_ELEMENTS = 4096
+_BAND_OVERLAP = 4
+
 
 def units_of_work(spec: Spec, problem: Problem) -> int:
-    """How many things threads can share: items, input rows or output pixels."""
+    """How many things threads can share: items, rows or output pixels."""
     if spec.strategy == "scatter":
         return problem.outer
+    if spec.strategy == "bands":
+        return math.prod(problem.out_shape[:3])
     return math.prod(problem.in_shape[:3] if spec.strategy == "spread" else problem.out_shape[:4])
 
 
@@ -26,6 +32,10 @@ def scratch_size(spec: Spec, problem: Problem) -> int:
     mode, w, inner = spec.mode, problem.axes[2], problem.inner
     if spec.strategy == "tally":
         return 4 * min(_taps(problem), 1 << 8 * problem.dtype.itemsize)
+    if spec.strategy == "bands" and isinstance(mode, Reducer):
+        h, pitch = problem.axes[1], (w.out + w.kernel - 1) * inner
+        rows = min(h.out, max(_BAND_OVERLAP * h.kernel, _BAND_ELEMENTS // pitch))
+        return 2 * len(mode.start()) * ((rows + h.kernel - 1) * pitch + BAND_SLACK)
     if spec.strategy == "scatter":
         return 0 if mode.accumulator == mode.dtype else math.prod(problem.in_shape[1:])
     if spec.strategy == "spread":

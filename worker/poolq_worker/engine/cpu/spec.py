@@ -15,6 +15,9 @@ STRAYED = 2  # An index lay outside its window.
 # Elements after a row of scratch memory, for a vector of floats to run on into.
 SLACK = 16
 
+# Elements after a band, for the widest vector to run on into from the far end of a wide window.
+BAND_SLACK = 512
+
 # The fields of an `Axis` that the table of sizes holds, in order.
 AXIS_FIELDS = ("size", "out", "kernel", "stride", "dilation", "before", "after")
 

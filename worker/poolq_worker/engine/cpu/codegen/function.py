@@ -7,6 +7,7 @@ from numba import njit, types
 from numba.extending import intrinsic
 
 from poolq_worker.engine.cpu.codegen import (
+    bands,
     channels,
     labels,
     scatter,
@@ -36,6 +37,7 @@ def _by_rows(emit: Callable[[Kernel, Row], None]) -> Strategy:
 
 STRATEGIES: dict[str, Strategy] = {
     "shuffle": _by_rows(shuffle.emit),
+    "bands": bands.emit,
     "spans": _by_rows(spans.emit),
     "channels": _by_rows(channels.emit),
     "select": _by_rows(select.emit),

@@ -93,5 +93,9 @@ class Reducer(Mode, ABC):
         """The lanes that may have outgrown the accumulator. `widened` then has to run."""
         return None
 
+    def for_many_steps(self) -> Reducer:
+        """An equal reducer that suits many steps for each element loaded."""
+        return self
+
     def widened(self) -> Reducer:
         return self

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from poolq_worker.engine.cpu.codegen.values import State, Value
 
 
+# The bit patterns of either sign that are NaN.
+_NANS = {"float16": 2**10 - 1, "bfloat16": 2**7 - 1, "float32": 2**23 - 1, "float64": 2**52 - 1}
+
+
 @dataclass(frozen=True)
 class Extreme(Reducer):
     least: bool = False
@@ -28,22 +32,41 @@ class Extreme(Reducer):
         return (limits.max if self.least else limits.min,)
 
     def load(self, elements: Value) -> State:
-        if self.dtype in halves.TYPES:
-            return (halves.to_rank(elements, self.dtype, nan_lowest=self.least),)
-        return (elements,)
+        if not self._is_ranked:
+            return (elements,)
+        return (_flip_negatives(elements.view(self.accumulator)) + self._nan_shift,)
 
     def step(self, a: State, b: State) -> State:
         return (a[0].minimum(b[0]) if self.least else a[0].maximum(b[0]),)
 
     def finish(self, state: State, count: Value) -> Value:
-        if self.dtype in halves.TYPES:
-            return halves.from_rank(state[0], self.dtype, nan_lowest=self.least)
-        return state[0]
+        if not self._is_ranked:
+            return state[0]
+        return _flip_negatives(state[0] - self._nan_shift).view(stored_as(self.dtype))
+
+    def for_many_steps(self) -> Reducer:
+        """A step on ranks is one instruction, and one on floats that keeps NaN is three."""
+        return replace(self, accumulator=self.accumulator.replace("float", "int"))
+
+    @property
+    def _is_ranked(self) -> bool:
+        """Whether floats are held as integers of the same order."""
+        return self.dtype in _NANS and "int" in self.accumulator
+
+    @property
+    def _nan_shift(self) -> int:
+        """Wraps the NaNs of one sign round, so that all NaNs lie past the winning end."""
+        return _NANS[self.dtype] if self.least else -_NANS[self.dtype]
 
     def displaces(self, later: Value, earlier: Value) -> Value:
         """Which numbers take an earlier one's place as the first extreme, or the first NaN."""
         stays = later >= earlier if self.least else later <= earlier
         return ~(stays | earlier.is_nan()) if "float" in later.dtype else ~stays
+
+
+def _flip_negatives(bits: Value) -> Value:
+    limits = np.iinfo(bits.dtype)
+    return bits ^ ((bits >> limits.bits - 1) & limits.max)
 
 
 def extreme_for(problem: Problem, chain: int) -> Extreme:
