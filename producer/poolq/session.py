@@ -3,11 +3,10 @@
 import os
 import secrets
 import time
-from collections.abc import MutableMapping
-from weakref import WeakValueDictionary
 
 from poolq.arena import Arena
 from poolq.tracker import Tracker
+from poolq.unsettled import Unsettled
 from poolq_shared.errors import OutOfBounds, RequestBusy
 from poolq_shared.ledger import fleet, recording
 from poolq_shared.ledger.recording import Draft, NoRoom
@@ -32,15 +31,12 @@ class Session:
         self._pid = os.getpid()
         self.arena = Arena(shared_folder) if shared_folder else None
         self._maxmemory = int(self.server.info()["maxmemory"])
-        # An output whose handle was dropped stays in Redis, for whoever holds its id. One that
-        # goes to a file is still this client's to write.
-        self._held: MutableMapping[str, Tracker] = WeakValueDictionary()
-        self._writing: dict[str, Tracker] = {}
+        self._unsettled = Unsettled()
 
     def follow(self, tracker: Tracker, *, writes_files: bool) -> None:
         """Lets a wait for room collect this batch's finished outputs."""
         self._forget_parents_batches()
-        (self._writing if writes_files else self._held)[tracker.batch] = tracker
+        self._unsettled.add(tracker, writes_files=writes_files)
 
     def record(self, draft: Draft, *, block: bool) -> None:
         """Records a request, waiting for room unless nothing in progress can free any."""
@@ -91,19 +87,12 @@ class Session:
 
     def _collect_own(self) -> bool:
         self._forget_parents_batches()
-        for trackers in (self._writing, self._held):
-            for batch, tracker in list(trackers.items()):
-                freed = tracker.collect_finished()
-                if tracker.settled:
-                    trackers.pop(batch, None)
-                if freed:
-                    return True
-        return False
+        return self._unsettled.collect_some()
 
     def _forget_parents_batches(self) -> None:
         """After a fork, their outputs are the parent's to collect."""
         if self._pid != os.getpid():
-            self._pid, self._held, self._writing = os.getpid(), WeakValueDictionary(), {}
+            self._pid, self._unsettled = os.getpid(), Unsettled()
             self.arena = self.arena and Arena(self.arena.folder)
 
     def _busy(self, draft: Draft) -> RequestBusy:

@@ -12,7 +12,7 @@ from poolq.cli.terminal import say
 from poolq.intake import Order
 from poolq.local_fleet import find_redis_server, local
 from poolq_shared.config import ModelConfig, config_to_dict
-from poolq_shared.cores import usable_cores
+from poolq_shared.cores import slots_and_threads, usable_cores
 from poolq_shared.ledger.address import resolve_url
 from poolq_shared.selection import local_devices
 
@@ -47,10 +47,10 @@ def run(direct: bool, as_json: bool, profile: bool, **flags: Any) -> int:
             say(f"With no queue, these settings do nothing: {', '.join(unused)}.")
         return summarize(run_direct(orders, config), None, as_json=as_json, profile=profile)
     # Slots that would stay idle are better spent as threads, and need not be started.
+    devices = devices[: len(orders)]
     busy = min(len(orders), config.max_async_requests or len(orders))
-    with local(
-        map(str, devices[: len(orders)]), nireq=busy if busy < usable_cores() else 0
-    ) as client:
+    fewest = min(slots_and_threads(device.kind, usable_cores(), 0, 0)[0] for device in devices)
+    with local(map(str, devices), nireq=busy if busy < fewest else 0) as client:
         batch, outcomes = run_queued(client.url, orders, config)
     return summarize(outcomes, batch, as_json=as_json, profile=profile)
 
