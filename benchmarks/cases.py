@@ -13,15 +13,26 @@ class Case:
     layout: str
     shape: tuple[int, ...]  # In the order of `layout`.
     mode: str
-    kernel: int
-    stride: int
+    kernel: int = 0
+    stride: int = 0
     pad: int = 0
     dtype: str = "float32"
     backward: bool = False
+    with_indices: bool = False
+    output_size: int = 0  # In place of a kernel.
+    masked: bool = False
 
     @property
     def pooling(self) -> Pooling:
-        return Pooling(self.mode, self.kernel, stride=self.stride, pad=self.pad, layout=self.layout)
+        if self.output_size:
+            return Pooling(self.mode, output_size=self.output_size, layout=self.layout)
+        window = {"stride": self.stride, "pad": self.pad, "save_index": self.with_indices}
+        return Pooling(self.mode, self.kernel, layout=self.layout, **window)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a max or an average of fixed windows, as most libraries have."""
+        return self.mode in ("max", "average", "average_inclusive") and not self.output_size
 
     @property
     def indexed(self) -> Pooling:
@@ -39,7 +50,7 @@ class Case:
     @property
     def is_global(self) -> bool:
         sizes = {n for letter, n in zip(self.layout, self.shape, strict=True) if letter in "DHW"}
-        return sizes == {self.kernel} and self.pad == 0
+        return self.output_size == 1 or (sizes == {self.kernel} and self.pad == 0)
 
     def channels_first(self, array: Any) -> Any:
         """A view of an input or output with the axes N, C and then the pooled ones."""
@@ -53,6 +64,7 @@ class Contender(NamedTuple):
     name: str
     run: Callable[[], Any]
     result: Callable[[], Any] | None  # The output, channels first; None for the floor.
+    slack: int = 0  # How far its own rounding may move an integer mean.
 
 
 def _stems(n: int) -> list[Case]:
@@ -69,6 +81,8 @@ _INCLUSIVE = "average_inclusive"
 
 CPU_CASES = [
     *_stems(8)[:3],
+    replace(_stems(8)[0], name="stem, with indices", with_indices=True),
+    replace(_stems(8)[0], name="stem, backward", backward=True),
     Case("max 2", "NCHW", (8, 64, 224, 224), "max", 2, 2),
     Case("inclusive average 3/1", "NCHW", (8, 256, 35, 35), _INCLUSIVE, 3, 1, 1),
     Case("max 5/1", "NCHW", (8, 512, 20, 20), "max", 5, 1, 2),
@@ -94,3 +108,26 @@ GPU_CASES += [
     for case in GPU_CASES
     if case.name in ("stem: max 3/2", "max 2", "inclusive average 3/1")
 ]
+
+
+def _features(n: int) -> list[Case]:
+    return [
+        Case("global gem", "NCHW", (n, 2048, 14, 14), "gem", output_size=1),
+        Case("gem 3/2", "NCHW", (n, 64, 56, 56), "gem", 3, 2),
+        Case("masked mean", "NWC", (2 * n, 256, 768), "average", output_size=1, masked=True),
+        Case("adaptive average to 7", "NCHW", (n, 512, 24, 31), "average", output_size=7),
+        Case("adaptive average to 7, NHWC", "NHWC", (n, 24, 31, 512), "average", output_size=7),
+        Case("adaptive max to 7", "NCHW", (n, 512, 24, 31), "max", output_size=7),
+        Case("adaptive max to 7, NHWC", "NHWC", (n, 24, 31, 512), "max", output_size=7),
+    ]
+
+
+CPU_WORK = [
+    *(
+        Case(f"mode {window}, {dtype}", layout, (64, 256, 256), "mode", 2, 2, dtype=dtype)
+        for window, layout in (("2x2", "CHW"), ("2x2x2", "DHW"))
+        for dtype in ("uint32", "uint64")
+    ),
+    *_features(8),
+]
+GPU_WORK = _features(128)

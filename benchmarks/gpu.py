@@ -6,11 +6,13 @@ from typing import Any
 import cupy
 
 from benchmarks import cpu
-from benchmarks.cases import GPU_CASES, Case
+from benchmarks.cases import GPU_CASES, GPU_WORK, Case
 from poolq import Pooling
 
 CASES = GPU_CASES
 PEERS = ("cudnn", "pytorch")
+WORK = GPU_WORK
+SWEEP_LIMITS = (100_000_000, 2_000_000_000)
 ROUNDS = 5
 # Calls queued between two events, so that the time is the GPU's and not one launch's.
 _CALLS = 5
@@ -33,11 +35,15 @@ def random_gradient(y: Any) -> Any:
     return cupy.random.default_rng().standard_normal(y.shape, cupy.float32).astype(y.dtype)
 
 
-def reference(pooling: Pooling, x: Any, indices: Any = None) -> Any:
+def random_mask(case: Case) -> Any:
+    return cupy.asarray(cpu.random_mask(case))
+
+
+def reference(pooling: Pooling, x: Any, indices: Any = None, mask: Any = None) -> Any:
     """The answer for the first of the batch. The peers check the rest."""
     if pooling.input_shape:
         pooling = pooling.backward((1, *pooling.input_shape[1:]))
-    first = (a if a is None else a[:1].get() for a in (x, indices))
+    first = (a if a is None else a[:1].get() for a in (x, indices, mask))
     return cupy.asarray(cpu.reference(pooling, *first))
 
 

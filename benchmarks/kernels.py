@@ -1,91 +1,70 @@
 """Times `poolq.pool` beside its peers and the memory floor.
 
-Run it as `python -m benchmarks.kernels --device cpu|gpu [--only TEXT]`. Contenders take turns on
-the same fresh random data. Each time is a median, and a peer's is that of its best settings.
+Run it as `python -m benchmarks.kernels --device cpu|gpu [--suite NAME] [--only TEXT]`. Contenders
+take turns on the same fresh random data. Each time is a median, and a peer's is that of its best
+settings.
 """
 
 import argparse
+import json
 import os
-from functools import partial
 from importlib import import_module
-from statistics import geometric_mean, median
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import poolq
-from benchmarks.cases import Case, Contender
+from benchmarks import sweep, tables, threads, tiny
+from benchmarks.cases import Case
+from benchmarks.measure import measure
 
-# On standard normal data. Integers must be equal.
-_TOLERANCES = {"float32": 1e-5, "float16": 4e-3}
+_CPU_SUITES = {"threads": threads.report, "tiny": tiny.report}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "gpu"), required=True)
+    parser.add_argument(
+        "--suite", choices=("table", "sweep", "work", *_CPU_SUITES), default="table"
+    )
     parser.add_argument("--only", default="", metavar="TEXT", help="cases whose name holds TEXT")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the sweep's cases")
+    parser.add_argument("--count", type=int, default=24, help="cases in the sweep")
+    parser.add_argument("--rounds", type=int, help="the most times that a contender is timed")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the rows to FILE")
     arguments = parser.parse_args()
+    if arguments.suite in _CPU_SUITES and arguments.device != "cpu":
+        parser.error(f"the {arguments.suite} suite is for the CPU")
+    if arguments.count < 1 or (arguments.rounds is not None and arguments.rounds < 1):
+        parser.error("--count and --rounds are at least 1")
     os.environ.setdefault("POOLQ_COMPILE", "always")
     device = import_module(f"benchmarks.{arguments.device}")
-    cases = [case for case in device.CASES if arguments.only in case.name]
-    if not cases:
-        parser.error(f"no case's name holds {arguments.only!r}")
-    report(device, _installed(device.PEERS), cases)
-
-
-def report(device: ModuleType, peers: list[ModuleType], cases: list[Case]) -> None:
-    print(device.hardware(), *(f"{peer.NAME} {peer.VERSION}" for peer in peers), sep="; ")
-    names = ["poolq", *(peer.NAME for peer in peers), "floor"]
-    header = ["Case", "Shape", *(f"{name}, ms" for name in names), "Against best peer", "Of floor"]
-    _print_row(header)
-    _print_row(["---"] * len(header))
-    speedups, shares = [], []
-    for case in cases:
-        times = measure(device, peers, case)
-        rivals = [times[peer.NAME] for peer in peers if peer.NAME in times]
-        if rivals:
-            speedups.append(min(rivals) / times["poolq"])
-        shares.append(times["floor"] / times["poolq"])
-        cells = (f"{times[name]:.3f}" if name in times else "" for name in names)
-        ratios = (f"{speedups[-1]:.2f}x" if rivals else "", f"{shares[-1]:.0%}")
-        _print_row([case.name, "x".join(map(str, case.shape)), *cells, *ratios])
-    ratios = (
-        f"{geometric_mean(speedups):.2f}x" if speedups else "",
-        f"{geometric_mean(shares):.0%}",
-    )
-    _print_row(["Geometric mean", "", *[""] * len(names), *ratios])
-
-
-def measure(device: ModuleType, peers: list[ModuleType], case: Case) -> dict[str, float]:
-    """Each contender's time in milliseconds, once all have given the same result."""
-    x, pooling, indices = device.random_input(case), case.pooling, None
-    if case.backward:
-        y = poolq.pool(x, pooling)
-        if case.mode == "max":
-            pooling = case.indexed
-            _, indices = poolq.pool(x, pooling)
-        source, pooling = device.random_gradient(y), pooling.backward(x.shape)
-        rivals = [each for peer in peers for each in peer.backward_contenders(case, x, y, source)]
+    rounds = arguments.rounds or device.ROUNDS
+    if arguments.suite in _CPU_SUITES:
+        print(device.processor())
+        run = {"hardware": device.processor(), "rows": _CPU_SUITES[arguments.suite](rounds)}
+    elif cases := [case for case in _cases(device, arguments) if arguments.only in case.name]:
+        run = report(device, _installed(device.PEERS), cases, rounds)
     else:
-        source, rivals = x, [each for peer in peers for each in peer.contenders(case, x)]
-    run = partial(poolq.pool, source, pooling, indices=indices, num_threads=1)
-    y, expected = run(), device.reference(pooling, source, indices)
-    _check(case, "the NumPy back end", expected, y[: len(expected)])
-    floor = device.floor([source] if indices is None else [source, indices], y)
-    contenders = [Contender("poolq", run, None), *rivals, Contender("floor", floor, None)]
-    for contender in contenders:
-        if contender.result:
-            _check(case, contender.name, contender.result(), case.channels_first(y))
-    rounds = [[device.milliseconds(each.run) for each in contenders] for _ in range(device.ROUNDS)]
-    times: dict[str, float] = {}
-    for contender, samples in zip(contenders, zip(*rounds, strict=True), strict=True):
-        times[contender.name] = min(median(samples), times.get(contender.name, float("inf")))
-    return times
+        parser.error(f"no case's name holds {arguments.only!r}")
+    if arguments.json:
+        run = {"device": arguments.device, "suite": arguments.suite, **run}
+        arguments.json.write_text(json.dumps(run, indent=1) + "\n")
 
 
-def _check(case: Case, other: str, theirs: Any, ours: Any) -> None:
-    error = abs(theirs.astype("float32") - ours.astype("float32")).max()
-    if theirs.shape != ours.shape or not error <= _TOLERANCES.get(case.dtype, 0):
-        raise SystemExit(f"{case.name}: poolq and {other} differ by {error}")
+def report(
+    device: ModuleType, peers: list[ModuleType], cases: list[Case], rounds: int
+) -> dict[str, Any]:
+    versions = {peer.NAME: str(peer.VERSION) for peer in peers}
+    print(device.hardware(), *map(" ".join, versions.items()), sep="; ")
+    results = ((case, measure(device, peers, case, rounds)) for case in cases)
+    rows = tables.compare(list(versions), results)
+    return {"hardware": device.hardware(), "peers": versions, "rows": rows}
+
+
+def _cases(device: ModuleType, arguments: argparse.Namespace) -> list[Case]:
+    if arguments.suite == "sweep":
+        return sweep.random_cases(arguments.seed, arguments.count, *device.SWEEP_LIMITS)
+    return device.WORK if arguments.suite == "work" else device.CASES
 
 
 def _installed(names: tuple[str, ...]) -> list[ModuleType]:
@@ -96,10 +75,6 @@ def _installed(names: tuple[str, ...]) -> list[ModuleType]:
         except ImportError as error:
             print(f"Leaving out {name}: {error}")
     return peers
-
-
-def _print_row(cells: list[str]) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

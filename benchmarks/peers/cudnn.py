@@ -1,6 +1,7 @@
 """cuDNN's pooling, forward and backward, from the library that PyTorch installs."""
 
 import ctypes
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ _PROPAGATE_NAN = (0, 1)
 
 
 def contenders(case: Case, x: Any) -> Iterator[Contender]:
-    if case.dtype not in _TYPES or case.rank == 1:
+    if case.dtype not in _TYPES or case.rank == 1 or not case.is_plain:
         return
     shape = [
         (n + 2 * case.pad - case.kernel) // case.stride + 1 if letter in "DHW" else n
@@ -27,7 +28,13 @@ def contenders(case: Case, x: Any) -> Iterator[Contender]:
     ]
     for propagate in _PROPAGATE_NAN:
         y = cupy.empty(shape, x.dtype)
-        yield _contender("PoolingForward", case, propagate, *map(case.channels_first, (x, y)))
+        try:
+            way = _contender("PoolingForward", case, propagate, *map(case.channels_first, (x, y)))
+            way.run()
+        except RuntimeError as error:  # Only a call tells whether it supports a problem.
+            print(f"Leaving {NAME} out of {case.name}: {error}", file=sys.stderr)
+        else:
+            yield way
 
 
 def backward_contenders(case: Case, x: Any, y: Any, gradient: Any) -> Iterator[Contender]:
