@@ -49,6 +49,7 @@ class Batch:
                     return StatusCode.RESULT_NOT_READY
         except NotFound:
             return StatusCode.NOT_FOUND
+        tracker.write_files(range(tracker.size))
         return next(filter(None, map(tracker.status, range(tracker.size))), StatusCode.OK)
 
     def outcomes(self, ordered: bool = True, timeout: float | None = None) -> Iterator[Outcome]:
@@ -64,8 +65,12 @@ class Batch:
         return batches.cancel_batch(self._tracker.server, self.id)
 
     def retry_failed(self) -> "Batch":
-        """A new batch of the jobs that have failed so far, in order. Cancelled ones are left."""
+        """A new batch of the jobs that have failed so far, in order. Cancelled ones are left.
+
+        An output that failed only to be written is written now, and is no part of the new batch.
+        """
         self.wait(0)
+        self._tracker.write_files(range(len(self)), again=True)
         return Batch(self._session, resubmit_failed(self._session, self._tracker))
 
     def __len__(self) -> int:

@@ -171,6 +171,9 @@ class Client:
         self._session.close()
         if self._on_close is not None:
             self._on_close()
+            self._session.server.ended = (
+                "this poolq.local() is closed; get results inside its block"
+            )
             segments.forget_removed()
 
     def __enter__(self) -> Self:
@@ -185,7 +188,8 @@ class Client:
 
 def _count(inputs: object) -> int:
     """How many inputs there are, or 0 if they do not say."""
-    if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable):
+    is_scalar = isinstance(inputs, str | bytes) or getattr(inputs, "ndim", 1) == 0
+    if is_scalar or not isinstance(inputs, Iterable):
         raise invalid("inputs", inputs, "an iterable of arrays or paths")
     return length_hint(inputs)
 

@@ -8,6 +8,7 @@ from poolq.outcome import Outcome
 from poolq.tracker import Tracker, deadline_after
 from poolq_shared.errors import NotAllocated, NotFound, PoolqError, error_for
 from poolq_shared.ledger import batches
+from poolq_shared.ledger.server import outages_until
 from poolq_shared.status import StatusCode
 
 _PENDING = (StatusCode.INFER_NOT_STARTED, StatusCode.RESULT_NOT_READY)
@@ -44,18 +45,22 @@ class Job:
 
     def status(self) -> StatusCode:
         """The job's outcome; else INFER_NOT_STARTED while queued and RESULT_NOT_READY running."""
-        return self.wait(0)
+        reason = self._wait(0)
+        return reason.status if reason else self._tracker.status(self._index)
 
     def wait(self, timeout: float | None = None) -> StatusCode:
         """Blocks until the job ends or `timeout` seconds pass, and returns its status."""
-        reason = self._wait(timeout)
-        return reason.status if reason else self._tracker.status(self._index)
+        if reason := self._wait(timeout):
+            return reason.status
+        self._tracker.write_files([self._index])
+        return self._tracker.status(self._index)
 
     def outcome(self, timeout: float | None = None) -> Outcome:
         """How the job ended. After `timeout` seconds, raises InferNotStarted or ResultNotReady."""
-        if reason := self._wait(timeout):
-            raise reason
-        return self._tracker.outcome(self._index)
+        with outages_until(deadline_after(timeout)):
+            if reason := self._wait(timeout):
+                raise reason
+            return self._tracker.outcome(self._index)
 
     def result(self, timeout: float | None = None) -> Any:
         """The job's output, or the error of its status."""

@@ -47,7 +47,12 @@ def local(devices: str | Iterable[str] | None = None, *, nireq: int = 0) -> Clie
         chosen = usable_devices()
     else:
         chosen = [
-            choose_device(name) for name in ([devices] if isinstance(devices, str) else devices)
+            choose_device(name)
+            for name in (
+                [devices]
+                if isinstance(devices, str) or not isinstance(devices, Iterable)
+                else devices
+            )
         ]
     if not chosen:
         raise invalid("devices", devices, "None, or at least one device")

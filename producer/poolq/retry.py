@@ -23,22 +23,24 @@ def resubmit_failed(session: Session, old: Tracker) -> Tracker:
         if result.status not in (StatusCode.OK, StatusCode.INFER_CANCELLED):
             failed[entry.inputs].append(result)
     requests = {}
-    for store in failed:
-        description = server.call("HGET", store, "request")
-        if description is None:
-            raise NotAllocated(
-                f"the failed inputs of batch {old.batch} are gone from Redis: they were retried "
-                "already, or they expired"
-            )
-        requests[store] = decode_request(description)
+    for store, results in failed.items():
+        description, left = batches.kept_for_retry(server, store, [r.index for r in results])
+        results[:] = (result for result in results if result.index in left)
+        if results:
+            requests[store] = decode_request(description)
+    if failed and not requests:
+        raise NotAllocated(
+            f"the failed inputs of batch {old.batch} are gone from Redis: they were retried "
+            "already, or they expired"
+        )
 
     config = ModelConfig(**next((request.config for request in requests.values()), {}))
     submission = Submission(session, config, expected=sum(map(len, failed.values())))
     with submission.all_or_nothing():
-        for store, results in failed.items():
-            _add_again(session, submission, store, requests[store], results)
-    for store, results in failed.items():
-        batches.release(server, store, [result.index for result in results])
+        for store, request in requests.items():
+            _add_again(session, submission, store, request, failed[store])
+    for store in requests:
+        batches.release(server, store, [result.index for result in failed[store]])
     return submission.tracker
 
 

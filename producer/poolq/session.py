@@ -3,14 +3,15 @@
 import os
 import secrets
 import time
+from contextlib import suppress
 
 from poolq.arena import Arena
 from poolq.tracker import Tracker
 from poolq.unsettled import Unsettled
-from poolq_shared.errors import OutOfBounds, RequestBusy
+from poolq_shared.errors import OutOfBounds, PoolqError, RequestBusy
 from poolq_shared.ledger import fleet, recording
 from poolq_shared.ledger.recording import Draft, NoRoom
-from poolq_shared.ledger.server import Server
+from poolq_shared.ledger.server import Server, outages_until
 
 # The rest of `maxmemory` is for the allocator's rounding, the ledger and Redis's buffers.
 _BUDGET_SHARE = 0.6
@@ -71,6 +72,9 @@ class Session:
         return segment or arena.create(size)
 
     def close(self) -> None:
+        self._forget_parents_batches()
+        with suppress(PoolqError), outages_until(0):
+            self._unsettled.write_finished()
         self.server.close()
 
     def _budget(self, room: int) -> int:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,9 @@ Record = tuple[Result, Entry]
 def deadline_after(timeout: float | None) -> float:
     if timeout is None:
         return math.inf
-    if not isinstance(timeout, int | float) or not timeout >= 0:
+    if not isinstance(timeout, Real) or not float(timeout) >= 0:
         raise invalid("timeout", timeout, "None or a number of seconds, 0 or more")
-    return time.monotonic() + timeout
+    return time.monotonic() + float(timeout)
 
 
 class Tracker:
@@ -103,6 +104,15 @@ class Tracker:
             self._collect(entry, entry.report.results if with_neighbours else [result])
         return self._collected[index]
 
+    def write_files(self, indices: Iterable[int], *, again: bool = False) -> None:
+        """Writes the files of those of these jobs that are finished. `again` retries failures."""
+        with self._lock:
+            for index in indices:
+                if index in self.records and self.records[index][0].target is not None:
+                    if again and self.status(index) != self.records[index][0].status:
+                        del self._collected[index]
+                    self.outcome(index)
+
     def oldest(self) -> int:
         """The finished job that came first, of those not taken."""
         with self._lock:
@@ -168,12 +178,16 @@ class Tracker:
             profiles = [profile_of(*stages) for stages in entry.report.profiles]
             safe = []
             for result, arrays in zip(results, fetched, strict=True):
+                gone = result.target is not None and isinstance(arrays, PoolqError)
+                if gone and batches.was_written(self.server, self.batch, result.index):
+                    arrays = []
                 profile = _NOTHING_RAN if result.profile is None else profiles[result.profile]
                 outcome = self._collected[result.index] = _outcome(result, entry, arrays, profile)
                 if outcome.output is not None and result.tensors:
                     safe.append(result.index)
             if safe:
-                batches.release(self.server, entry.outputs, safe)
+                to_files = self.batch if any(result.target for result in results) else ""
+                batches.release(self.server, entry.outputs, safe, written_for=to_files)
             for result in results if self.on_collected else ():
                 if notify := self.on_collected.pop(result.index, None):
                     notify(self._collected[result.index])
@@ -185,20 +199,17 @@ def _outcome(
     status, message = result.status, result.message
     output: Any = None
     indices = None
-    if result.target is not None:
-        path = Path(os.fsdecode(result.target.path))
-        if isinstance(arrays, PoolqError) and not path.exists():
-            message = arrays.message
-        else:
-            try:
-                if arrays and not isinstance(arrays, PoolqError):
-                    formats.write(path, arrays, overwrite=result.target.overwrite)
-                output = path
-            except PoolqError as error:
-                status = error.status
-                message = f"{error.message}; Redis keeps the output for another handle to collect"
-    elif isinstance(arrays, PoolqError):
+    if isinstance(arrays, PoolqError):
         message = arrays.message
+    elif result.target is not None:
+        path = Path(os.fsdecode(result.target.path))
+        try:
+            if arrays:
+                formats.write(path, arrays, overwrite=result.target.overwrite)
+            output = path
+        except PoolqError as error:
+            status = error.status
+            message = f"{error.message}; Redis keeps the output, and retry_failed() writes it"
     elif arrays:
         output, indices = arrays if len(arrays) > 1 else (arrays[0], None)
     return Outcome(

@@ -36,3 +36,11 @@ class Unsettled:
                 self._trackers.pop(batch, None)
             trackers = list(self._trackers.values())
         return any(tracker.collect_finished() for tracker in trackers)
+
+    def write_finished(self) -> None:
+        """Writes the files of the jobs that are finished."""
+        with self._lock:
+            trackers = list(self._writing)
+        for tracker in trackers:
+            while not tracker.settled and tracker.refresh():
+                pass

@@ -29,9 +29,9 @@ def local_devices(config: ModelConfig) -> list[Device]:
     return list(dict.fromkeys(named or usable))
 
 
-def choose_device(name: str | None, match: Sequence[str] = ()) -> Device:
+def choose_device(name: str, match: Sequence[str] = ()) -> Device:
     """The one device of this host that `name` and `match` mean, if a worker can use it."""
-    device = parse_device(name or ("GPU" if match else "CPU"))
+    device = parse_device(("GPU" if match else "CPU") if name == "" else name)
     if device == CPU:
         if match:
             raise ParameterMismatch("--match chooses among GPUs; leave out -d CPU")

@@ -1,5 +1,6 @@
 """The files that a worker opens itself, when only their paths travel."""
 
+import filecmp
 import os
 import socket
 from collections.abc import Sequence
@@ -71,8 +72,10 @@ def write_outputs(
     wanted = still_wanted(server, attempt)
     for index, (draft, path, target) in drafts.items():
         try:
-            if index in wanted:  # An earlier attempt may have died between its rename and commit.
-                formats.publish(draft, path, overwrite=target.overwrite or attempt.number > 1)
+            if index in wanted:
+                # An earlier attempt may have died between its rename and its commit.
+                ours = attempt.number > 1 and _is_same(draft, path)
+                formats.publish(draft, path, overwrite=target.overwrite or ours)
             results[index] = Result(index, StatusCode.OK, target=target)
         except PoolqError as error:
             results[index] = failure(index, error)
@@ -86,6 +89,13 @@ def write_outputs(
         else job
         for job in finished
     ]
+
+
+def _is_same(draft: Path, path: Path) -> bool:
+    try:
+        return filecmp.cmp(draft, path, shallow=False)
+    except OSError:
+        return False
 
 
 def _draft_names(path: Path, attempt: Attempt, job: int) -> list[Path]:

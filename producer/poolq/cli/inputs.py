@@ -39,7 +39,7 @@ def expand(arguments: Iterable[str]) -> list[Path]:
     paths: list[Path] = []
     for argument in arguments:
         path = Path(argument)
-        if path.is_dir():
+        if os.path.isdir(path):  # noqa: PTH112 (pathlib raises for a name that is too long.)
             found = [p for p in path.iterdir() if formats.is_known(p) and p.name[0] != "."]
         elif os.path.lexists(path) or glob.escape(argument) == argument:
             found = [path]
@@ -55,7 +55,7 @@ def make_orders(paths: list[Path], out: str, like: Order) -> list[Order]:
     """An order for each path. `out` is a file if it ends like one, and otherwise a folder."""
     target = Path(out).absolute()
     orders: Iterable[Order] = (like._replace(x=path) for path in paths)
-    if out.endswith(os.sep) or target.is_dir() or not target.suffix:
+    if out.endswith(os.sep) or os.path.isdir(target) or not target.suffix:  # noqa: PTH112
         orders = orders_into(target, orders)
     elif len(paths) == 1:
         formats.format_for(target)

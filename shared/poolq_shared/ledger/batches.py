@@ -1,7 +1,7 @@
 """Reading a batch from the ledger, cancelling it, and freeing what it keeps."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from poolq_shared.errors import InferNotStarted, NotFound, PoolqError, ResultNotReady
@@ -83,9 +83,26 @@ def cancel_batch(server: Server, batch: str) -> int:
         total += cancelled
 
 
-def release(server: Server, store: str, jobs: Iterable[int]) -> None:
-    """Frees the tensors that a store keeps for these jobs."""
-    server.run("release", store, " ".join(map(str, jobs)))
+def release(server: Server, store: str, jobs: Iterable[int], *, written_for: str = "") -> None:
+    """Frees the tensors that a store keeps for these jobs, perhaps as files of a batch."""
+    server.run("release", store, " ".join(map(str, jobs)), *filter(None, [written_for]))
+
+
+def was_written(server: Server, batch: str, index: int) -> bool:
+    """Whether some handle has written the job's output to its file."""
+    return bool(server.call("GETBIT", f"poolq:batch:{batch}:written", index))
+
+
+def kept_for_retry(
+    server: Server, store: str, jobs: Sequence[int]
+) -> tuple[bytes | None, set[int]]:
+    """A store's request, and those of these failed jobs that have not been retried."""
+    description, *marks = server.call(
+        "HMGET", store, "request", *(f"released:{job}" for job in jobs)
+    )
+    return description, {
+        job for job, mark in zip(jobs, marks, strict=True) if description and not mark
+    }
 
 
 def trim(server: Server, batch: str, before: tuple[int, int]) -> None:

@@ -72,6 +72,7 @@ class Server:
         # Only makes connections: checking one out costs more than a round trip on a socket does.
         self._factory = redis.ConnectionPool(**options)
         self._idle: list[Any] = []
+        self.ended = ""  # Why the server is gone for good, if it is.
 
     def info(self) -> dict[str, str]:
         """The server's version and memory settings. It waits out no outage."""
@@ -129,6 +130,8 @@ class Server:
                     "check the user and password in the URL, and the user's ACL"
                 ) from None
             except _OUTAGES as error:
+                if self.ended:
+                    raise GeneralError(self.ended) from None
                 now = time.monotonic()
                 if deadline is None:  # An idle connection may have gone stale: try a new one.
                     deadline = now + (self.patience if patience is None else patience)

@@ -1,7 +1,14 @@
 #!lua flags=allow-oom
--- Frees the tensors that a store keeps for the listed jobs.
+-- Frees the tensors that a store keeps for the listed jobs. If a batch is named, their outputs have
+-- been written to files, which tells them from outputs that expired.
 
-local store, jobs = ARGV[1], words(ARGV[2])
+local store, jobs, batch = ARGV[1], words(ARGV[2]), ARGV[3]
+
+if batch then
+  local written = key('batch', batch, 'written')
+  for _, job in ipairs(jobs) do call('SETBIT', written, job, 1) end
+  call('PEXPIRE', written, RETENTION_MS)
+end
 
 if call('HEXISTS', store, 'request') == 0 then -- Outputs, beside which there is only `kept`.
   if #jobs == number_in(store, 'kept') then return drop_store(store) end
