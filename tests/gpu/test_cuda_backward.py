@@ -12,6 +12,7 @@ from poolq_shared.geometry import adaptive_axis
 from poolq_worker.engine.cuda import gradients
 from poolq_worker.engine.cuda.recipe import Target
 from tests.gpu.harness import (
+    assert_right,
     axis,
     check,
     check_backend,
@@ -80,6 +81,23 @@ def test_random_geometry_matches_numpy(strategy, seed):
 )
 def test_backend_chooses_by_problem(name, problem):
     assert check_backend(*backward_of(problem)) == f"cuda.{name}"
+
+
+@pytest.mark.parametrize("dedicated", [False, True])
+def test_stray_index_is_found_in_any_block_and_then_forgotten(dedicated):
+    from poolq_worker.engine.cuda.launch import Launch
+
+    forward = problem_of("max", "float32", 24, [axis(32, 3, 2, 1)] * 2, **KINDS[0][1])
+    problem, gradient, _, good = backward_of(forward)
+    recipe = gradients.patches(problem, Target(16, 1, dedicated))
+    assert [step.kernel for step in recipe.steps] == ["patches", "rest"]
+    launch = Launch(recipe, 0)
+    for plane in range(problem.outer):
+        indices = good.copy()
+        indices[plane, 0, 5, 5] = 9
+        with pytest.raises(OutOfBounds):
+            on_gpu(launch, operands_for(problem, gradient, None, indices))
+    assert_right(problem, on_gpu(launch, operands_for(problem, gradient, None, good))[1])
 
 
 @either

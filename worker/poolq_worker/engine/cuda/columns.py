@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from poolq_shared.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
-from poolq_worker.engine.cuda.reducers import reducer_for
+from poolq_worker.engine.cuda.reducers import is_weighted, reducer_for
 from poolq_worker.engine.cuda.reshaping import FLAT_CHANNELS, with_rows
 from poolq_worker.engine.cuda.sizes import Divisor, divide_up, is_even
 
@@ -66,6 +66,7 @@ def recipe(problem: Problem, target: Target) -> Recipe:
         "DILATION_W": w.dilation,
         "BEFORE_W": w.before,
         "EVEN": int(is_even(problem, reducer.counts_padding)),
+        "WEIGHTED": int(is_weighted(problem)),
         "FLAT": int(problem.inner <= FLAT_CHANNELS),
         "ROLLED": int(_patch(problem, across, rows) * reducer.effort > _MAX_PATCH),
         "ROWS": rows,

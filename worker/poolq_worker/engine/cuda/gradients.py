@@ -16,6 +16,9 @@ _TOTALS, _MAX_TOTALS = 16, 64
 _MAX_ROWS = 8
 # The most pairs of a window and a total that are unrolled, which compile in about a second.
 _MAX_PAIRS = 2048
+# The host waits for the check of indices. About this much is written after that, which keeps the
+# GPU busy while the host prepares its next call; but no more than one block in so many.
+_LATE_BYTES, _MIN_PERIOD = 2**27, 3
 
 
 class _Patch(NamedTuple):
@@ -58,9 +61,15 @@ def patches(problem: Problem, target: Target) -> Recipe:
         "CHANNELS": patch.channels,
         "PACK": patch.pack,
     }
-    code = build("patches.cu", problem, target, [threads, *map(Divisor, groups)], constants)
-    step = Step("patches", (divide_up(threads, _BLOCK),), (_BLOCK,))
-    return Recipe("cuda.patches", *code, (step,), finds_strays=problem.index_mode is not None)
+    blocks, selects = divide_up(threads, _BLOCK), problem.index_mode is not None
+    written = math.prod(problem.in_shape) * problem.dtype.itemsize
+    period = max(_MIN_PERIOD, written // _LATE_BYTES)
+    fields: list[int | Divisor] = [threads, *map(Divisor, (*groups, period))]
+    code = build("patches.cu", problem, target, fields, constants)
+    steps = [Step("patches", (blocks,), (_BLOCK,))]
+    if selects and blocks >= period:
+        steps.append(Step("rest", (blocks // period,), (_BLOCK,)))
+    return Recipe("cuda.patches", *code, tuple(steps), finds_strays=selects)
 
 
 def elements(problem: Problem, target: Target) -> Recipe:

@@ -1,6 +1,7 @@
 """`Launch`: a recipe compiled and loaded on the current device."""
 
 import ctypes
+import hashlib
 from functools import lru_cache
 from typing import Any
 
@@ -8,53 +9,80 @@ import cupy
 
 from poolq_shared.errors import NetworkNotLoaded, OutOfBounds
 from poolq_worker.engine.backend import STRAY_INDEX, Operands
-from poolq_worker.engine.cuda.recipe import Program, Recipe
+from poolq_worker.engine.cpu import disk
+from poolq_worker.engine.cuda.recipe import Program, Recipe, Step
 
-_OPTIONS = ("--std=c++17", "--device-int128")
-# Programs kept loaded. Each takes tens of kilobytes, and CuPy's disk cache holds the rest.
+_OPTIONS = ("--std=c++17", "--device-int128", "-ftz=true")
+# Programs kept loaded. Each takes tens of kilobytes.
 _PROGRAMS = 512
+
+
+class _Flag:
+    """Pinned memory that the device writes straight to, so good indices cost no copy either way."""
+
+    def __init__(self) -> None:
+        self.memory = cupy.cuda.alloc_pinned_memory(4)
+        self.stray = ctypes.c_int32.from_address(self.memory.ptr)
+        self.settled = cupy.cuda.Event(disable_timing=True)
 
 
 class Launch:
     def __init__(self, recipe: Recipe, device: int) -> None:
         self.name = recipe.name
         self._recipe = recipe
-        self._steps = [
-            (_kernel(recipe.program, step.kernel, device), step) for step in recipe.steps
-        ]
+        module = _module(recipe.program, device)
+        self._steps = [(module.get_function(step.kernel), step) for step in recipe.steps]
+        self._idle_flags: list[_Flag] = []
 
     def __call__(self, operands: Operands) -> None:
-        """Queues the kernels on the current stream, and waits only if they check indices."""
+        """Queues the kernels on the current stream, and waits only for one that checks indices."""
         if not self._recipe.finds_strays:
             # CuPy's pool reuses freed memory only on the same stream, so after these kernels.
             size = self._recipe.scratch_bytes
-            self._queue(operands, cupy.cuda.alloc(size) if size else 0)
+            self._queue(self._steps, operands, cupy.cuda.alloc(size) if size else 0)
             return
-        # The device writes straight to pinned memory, so good indices cost no copy either way.
-        memory = cupy.cuda.alloc_pinned_memory(4)
-        flag = ctypes.c_int32.from_address(memory.ptr)
-        flag.value = 0
-        self._queue(operands, memory.ptr)
-        cupy.cuda.get_current_stream().synchronize()
-        if flag.value:
+        try:
+            flag = self._idle_flags.pop()  # Atomic, so no two threads share a flag.
+        except IndexError:
+            flag = _Flag()
+        flag.stray.value = 0
+        self._queue(self._steps[:1], operands, flag.memory.ptr)
+        flag.settled.record()
+        self._queue(self._steps[1:], operands, 0)
+        flag.settled.synchronize()
+        stray = flag.stray.value
+        self._idle_flags.append(flag)
+        if stray:
             raise OutOfBounds(STRAY_INDEX)
 
-    def _queue(self, operands: Operands, scratch: Any) -> None:
+    def _queue(self, steps: list[tuple[Any, Step]], operands: Operands, scratch: Any) -> None:
         pointers = [0 if array is None else array for array in operands]
         arguments = (*pointers, scratch, *self._recipe.arguments)
-        for kernel, step in self._steps:
+        for kernel, step in steps:
             kernel(step.grid, step.block, arguments, shared_mem=step.shared_bytes)
 
 
 @lru_cache(maxsize=_PROGRAMS)
-def _kernel(program: Program, name: str, device: int) -> Any:
-    source = program.source()
+def _module(program: Program, device: int) -> Any:
     try:
-        kernel = cupy.RawKernel(source, name, _OPTIONS)
-        kernel.compile()
+        cupy.cuda.runtime.setDevice(device)  # Gives a new thread the context that loading needs.
+        module = cupy.cuda.Module()
+        module.load(_binary(program.source(), device))
     except (cupy.cuda.compiler.CompileException, RuntimeError, OSError, ImportError) as error:
         raise NetworkNotLoaded(
-            f"the CUDA kernel {name!r} did not load on GPU.{device}; check that the driver and "
-            f"NVRTC match CuPy's CUDA version: {error}"
+            f"the CUDA kernels of {program.file} did not load on GPU.{device}; check that the "
+            f"driver and NVRTC match CuPy's CUDA version: {error}"
         ) from error
-    return kernel
+    return module
+
+
+def _binary(source: str, device: int) -> bytes:
+    """Goes through poolq's disk cache, since CuPy's grows without bound."""
+    gpu = cupy.cuda.Device(device)
+    tools = cupy.__version__, cupy.cuda.nvrtc.getVersion(), gpu.compute_capability, _OPTIONS
+    key = "cuda-" + hashlib.sha256(f"{tools}{source}".encode()).hexdigest()
+    binary = disk.read(key)
+    if binary is None:
+        binary, _ = cupy.cuda.compiler.compile_using_nvrtc(source, _OPTIONS, cache_in_memory=True)
+        disk.write(key, binary)
+    return binary

@@ -17,6 +17,7 @@ _HEADERS = (
     "context.cuh",
     "reducers.cuh",
     "powers.cuh",
+    "folds.cuh",
     "outputs.cuh",
     "gradients.cuh",
 )
@@ -63,7 +64,8 @@ class Recipe:
     arguments: tuple[Array, Array]  # The sizes and the settings.
     steps: tuple[Step, ...]
     scratch_bytes: int = 0
-    finds_strays: bool = False  # Whether the scratch is instead a flag for a stray index.
+    # Whether the scratch is instead a flag for a stray index, which only the first step may set.
+    finds_strays: bool = False
 
 
 def build(

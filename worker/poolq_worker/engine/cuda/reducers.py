@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from poolq_shared.dtypes import NAMES, is_float
 from poolq_shared.problem import Problem
-from poolq_worker.engine.cuda.sizes import divide_up, index_bits, most_inside
+from poolq_worker.engine.cuda.sizes import divide_up, index_bits, is_even, most_inside
 
 # A float32 sum of this many float16 values errs by under an eighth of a float16's last place.
 _FLOAT32_TERMS = 1024
@@ -24,6 +24,14 @@ class Reducer(NamedTuple):
 def reducer_for(problem: Problem) -> Reducer:
     reducer = _REDUCERS[problem.mode](problem)
     return _keeping(problem, reducer) if problem.leaves_out else reducer
+
+
+def is_weighted(problem: Problem) -> bool:
+    """Whether means have several divisors, and a float64 total with precision to spare for them."""
+    if not problem.mode.startswith("average") or problem.leaves_out:
+        return False
+    narrow = NAMES[problem.dtype] in ("float32", "bfloat16")
+    return narrow and not is_even(problem, problem.mode == "average_inclusive")
 
 
 def _keeping(problem: Problem, inner: Reducer) -> Reducer:

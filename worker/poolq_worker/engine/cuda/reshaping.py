@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from poolq_shared.geometry import Axis
 from poolq_shared.problem import Problem
+from poolq_worker.engine.cuda.sizes import is_even
 
 # Up to this many channels, one thread takes them all, and packs run across elements.
 FLAT_CHANNELS = 4
@@ -19,6 +20,28 @@ def with_rows(problem: Problem) -> Problem:
     if problem.index_mode == "image":  # Its indices would count across signals.
         return problem
     return replace(problem, outer=1, axes=(d, Axis(problem.outer, problem.outer), w))
+
+
+def as_forward(problem: Problem) -> Problem | None:
+    """The forward problem that equals this backward one, if there is one.
+
+    At stride 1, the windows that hold an element are themselves a window over the gradient.
+    """
+    if problem.index_mode or any(
+        a.adaptive or a.stride > 1 or a.dilation > 1 for a in problem.axes
+    ):
+        return None
+    mode = problem.mode
+    if mode != "sum":
+        # A sum of float64 gradients could overflow where the sum of their shares does not.
+        if problem.dtype.itemsize == 8 or not is_even(problem, mode == "average_inclusive"):
+            return None
+        mode = "average_inclusive"
+    d, h, w = (
+        Axis(a.out, a.size, a.kernel, 1, 1, a.kernel - 1 - a.before, a.size + a.before - a.out)
+        for a in problem.axes
+    )
+    return replace(problem, mode=mode, axes=(d, h, w), backward=False)
 
 
 def flattened(problem: Problem) -> Problem:

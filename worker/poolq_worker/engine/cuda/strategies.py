@@ -3,8 +3,9 @@
 import math
 
 from poolq_shared.problem import Problem
-from poolq_worker.engine.cuda import columns, gradients, labels, teams
+from poolq_worker.engine.cuda import columns, gradients, labels, runs, teams, tiles
 from poolq_worker.engine.cuda.recipe import Recipe, Target
+from poolq_worker.engine.cuda.reshaping import as_forward
 
 # Below this many taps in all, any kernel ends within the time of a launch, so the one that every
 # window shares serves, and nothing new is compiled.
@@ -15,11 +16,18 @@ def choose(problem: Problem, target: Target) -> Recipe:
     taps = math.prod(problem.out_shape) * math.prod(axis.kernel for axis in problem.axes)
     many = taps >= _FEW_TAPS
     if problem.backward:
+        forward = as_forward(problem)
+        if many and forward and tiles.suits(forward, target):
+            return tiles.recipe(forward, target)
         unrolled = many and gradients.fits_patches(problem, target)
         return (gradients.patches if unrolled else gradients.elements)(problem, target)
     if problem.mode == "mode":
         unrolled = many and labels.fits_votes(problem)
         return (labels.votes if unrolled else labels.census)(problem, target)
+    if many and runs.suits(problem, target):
+        return runs.recipe(problem, target)
+    if many and tiles.suits(problem, target):
+        return tiles.recipe(problem, target)
     if many and columns.fits(problem):
         return columns.recipe(problem, target)
     return teams.recipe(problem, target)

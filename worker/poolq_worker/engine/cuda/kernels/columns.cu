@@ -3,6 +3,8 @@
 //
 // Either a thread has all channels (FLAT), so that its part of a row is one run of packs, or a
 // pack is its channels of one element. A pack lies wholly inside a row or wholly outside.
+//
+// With WEIGHTED, a mean is divided by its width and the rest apart, to share the reciprocals.
 
 using Reducer = REDUCER;
 using State = Reducer::State;
@@ -19,24 +21,6 @@ constexpr int LEAD = PACKS_BEFORE * PACK - BEFORE_W * CHANNELS;
 constexpr int PACKS = (LEAD + SPAN_W * CHANNELS + PACK - 1) / PACK;
 constexpr int WIDTH = COLUMNS * CHANNELS;
 constexpr int UNROLL_D = KERNEL_D <= 3 && !ROLLED ? KERNEL_D : 1;
-
-// Merges the window at `start` of a line whose states lie PITCH apart. It works outwards from a
-// pivot that overlapping windows share, so the compiler finds their common parts, and a window
-// costs about three merges whatever its length.
-template <int KERNEL, int DILATION, int PITCH> INLINE State fold(const State* line, int start) {
-    const int pivot = KERNEL - start / DILATION % KERNEL;
-    const State* taps = line + start * PITCH;
-    State left = taps[(pivot - 1) * DILATION * PITCH];
-#pragma unroll
-    for (int t = KERNEL - 2; t >= 0; --t)
-        if (t < pivot - 1) left = Reducer::merge(taps[t * DILATION * PITCH], left);
-    if (pivot == KERNEL) return left;
-    State right = taps[pivot * DILATION * PITCH];
-#pragma unroll
-    for (int t = 1; t < KERNEL; ++t)
-        if (t > pivot) right = Reducer::merge(right, taps[t * DILATION * PITCH]);
-    return Reducer::merge(left, right);
-}
 
 // Reduces the row at `row` across. Loads are clamped, not skipped, so that no branch parts them
 // and all are in flight together.
@@ -58,7 +42,7 @@ INLINE void reduce_row(
     }
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {
-        const State state = fold<KERNEL_W, DILATION_W, CHANNELS>(
+        const State state = fold<Reducer, KERNEL_W, DILATION_W, CHANNELS>(
             line + LEAD + i % CHANNELS, i / CHANNELS * STRIDE_W);
         across[i] = real ? state : Reducer::start();
     }
@@ -73,7 +57,8 @@ template <class Read> INLINE void reduce_down(Read read_row, bool first, State (
     for (int r = 0; r < ROWS; ++r) {
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i) {
-            const State state = fold<KERNEL_H, DILATION_H, WIDTH>(across + i, r * STRIDE_H);
+            const State state
+                = fold<Reducer, KERNEL_H, DILATION_H, WIDTH>(across + i, r * STRIDE_H);
             states[r][i] = first ? state : Reducer::merge(states[r][i], state);
         }
     }
@@ -134,6 +119,14 @@ extern "C" __global__ void __launch_bounds__(BLOCK) columns(PARAMETERS) {
         else reduce_down(read_row, t == 0, states);
     }
 
+#if WEIGHTED
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) {
+        const double weight = 1.0 / counted<KERNEL_W>(s.w, ow + i / CHANNELS);
+#pragma unroll
+        for (int r = 0; r < ROWS; ++r) states[r][i] *= weight;
+    }
+#endif
     const Index out_length = s.w.out.value * inner;
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
@@ -144,6 +137,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) columns(PARAMETERS) {
             const Index at = ow * inner + channel + p * (FLAT ? OUT_PACK : inner);
             if (oh + r >= s.h.out.value || at >= out_length) continue;
             write<Reducer, OUT_PACK>(c, row + at, states[r] + p * OUT_PACK, [&](int i) {
+                if (WEIGHTED) return count;
                 return count * counted<KERNEL_W>(s.w, ow + (p * OUT_PACK + i) / CHANNELS);
             });
         }

@@ -1,6 +1,6 @@
 // Element types and their arithmetic.
 //
-// CuPy always compiles with -ftz=true, which flushes float32 denormals to zero. Inline PTX is
+// Kernels are compiled with -ftz=true, which flushes float32 denormals to zero. Inline PTX is
 // exempt, so every operation on a float that may be denormal goes through this file.
 
 using int8 = signed char;

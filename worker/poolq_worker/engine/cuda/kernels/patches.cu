@@ -10,7 +10,7 @@ using Total = Mode::Total;
 
 struct Sizes : Shape {
     Index threads;
-    Divisor channel_groups, column_groups, row_groups;
+    Divisor channel_groups, column_groups, row_groups, period;
 };
 
 // The windows that a patch reads along an axis, counted from the first of the OWN ones, whose
@@ -130,11 +130,10 @@ INLINE bool add_plane(
     return stray;
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK) patches(PARAMETERS) {
-    const Sizes s = known(given);
-    const Context c{s, x, y, mask, indices, settings};
-    Index n = Index(blockIdx.x) * BLOCK + threadIdx.x;
-    if (n >= s.threads) return;
+// Says whether an index of this thread's patch strays. Unless it WRITES, it reads no gradient.
+template <bool WRITES> INLINE bool make_patch(const Context& c, const Sizes& s, Index block) {
+    Index n = block * BLOCK + threadIdx.x;
+    if (n >= s.threads) return false;
     const Index inner = FLAT ? CHANNELS : s.inner.value;
     const Index channel = FLAT ? 0 : s.channel_groups.peel(n) * CHANNELS;
     const Index column = s.column_groups.peel(n), row = s.row_groups.peel(n);
@@ -147,6 +146,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) patches(PARAMETERS) {
 #pragma unroll 1
     for (Index od = deep.first; od < deep.end; ++od)
         stray |= add_plane(c, {n, od, row * Down::OWN, column * Across::OWN}, d, channel, totals);
+    if (!WRITES) return stray;
 
     const Index length = s.w.size.value * inner;
 #pragma unroll
@@ -159,8 +159,24 @@ extern "C" __global__ void __launch_bounds__(BLOCK) patches(PARAMETERS) {
             for (int i = 0; i < PACK; ++i) pack.values[i] = convert<Out>(totals[r][p * PACK + i]);
             const Index at = column * COLUMNS * inner + channel + p * (FLAT ? PACK : inner);
             if (h < s.h.size.value && at < length)
-                pack.store(y + (plane * s.h.size.value + h) * length + at);
+                pack.store(c.y + (plane * s.h.size.value + h) * length + at);
         }
     }
-    if (stray) report_stray(scratch);
+    return stray;
+}
+
+// Checks every index. With indices, the last block of each period leaves its writing to `rest`.
+extern "C" __global__ void __launch_bounds__(BLOCK) patches(PARAMETERS) {
+    const Sizes s = known(given);
+    const Context c{s, x, y, mask, indices, settings};
+    Index periods = blockIdx.x;
+    const bool waits = SELECTS && s.period.peel(periods) == s.period.value - 1;
+    if (waits ? make_patch<false>(c, s, blockIdx.x) : make_patch<true>(c, s, blockIdx.x))
+        report_stray(scratch);
+}
+
+extern "C" __global__ void __launch_bounds__(BLOCK) rest(PARAMETERS) {
+    const Sizes s = known(given);
+    const Context c{s, x, y, mask, indices, settings};
+    if (SELECTS) make_patch<true>(c, s, (blockIdx.x + 1) * s.period.value - 1);
 }
