@@ -41,9 +41,11 @@ def suits(problem: Problem, target: Target) -> bool:
         return False
     if math.gcd(w.size, target.widest(problem.dtype)) == 1:  # Columns could load no packs either.
         return overlap >= 3
-    if not target.dedicated or itemsize < 4:
+    if itemsize < 4:
         return False
-    return overlap >= (3 if _is_whole(problem, target) else 7 if reducer.state_bytes > 4 else 13)
+    if _is_whole(problem, target):
+        return overlap >= 3
+    return overlap >= (7 if target.dedicated and reducer.state_bytes > 4 else 13)
 
 
 def _is_whole(problem: Problem, target: Target) -> bool:

@@ -130,7 +130,8 @@ INLINE void write_rows(const Sizes& s, const Tile& tile, const Out* made, Out* t
     }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK) tiles(PARAMETERS) {
+// Asking for only 512 threads a processor frees the registers to keep a strip's loads in flight.
+extern "C" __global__ void __launch_bounds__(BLOCK, 512 / BLOCK) tiles(PARAMETERS) {
     extern __shared__ uint4 room[];  // The states, and then the outputs in their place.
     __shared__ double weights[WEIGHTED ? BLOCK + COLUMNS : 1];
     const Sizes s = known(given);
