@@ -149,7 +149,7 @@ def test_a_thousand_shapes_compile_only_a_few_kernels(fleet, tmp_path):
     fleet.start("--nireq", 1, env={"POOLQ_COMPILE": "always", "POOLQ_CACHE_DIR": str(tmp_path)})
     inputs = [plain(0, (2 * (1 + n // 40), 2 * (1 + n % 40))) for n in range(1000)]
     assert_max2([outcome.output for outcome in fleet.client.stream(inputs, MAX2)], inputs)
-    assert 1 <= len(os.listdir(tmp_path / "cpu")) <= 5  # noqa: PTH208
+    assert 1 <= len(os.listdir(tmp_path / "kernels")) <= 5  # noqa: PTH208
 
 
 def test_importing_poolq_loads_no_compiler_and_no_celery():

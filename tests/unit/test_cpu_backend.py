@@ -13,8 +13,9 @@ from poolq_shared.errors import ParameterMismatch
 from poolq_shared.plan import plan
 from poolq_shared.pooling import Pooling
 from poolq_shared.tensors import Inputs
+from poolq_worker.engine import disk
 from poolq_worker.engine.arrays import pool_arrays
-from poolq_worker.engine.cpu import CpuBackend, compiler, disk
+from poolq_worker.engine.cpu import CpuBackend, compiler
 from poolq_worker.engine.cpu.choose import choose
 from poolq_worker.engine.cpu.kernels import LazyKernel
 from poolq_worker.engine.cpu.simplify import simplify
@@ -39,7 +40,7 @@ print(name, "numba" in sys.modules)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("POOLQ_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("POOLQ_COMPILE", raising=False)
-    return tmp_path / "cpu"
+    return tmp_path / "kernels"
 
 
 def run(backend, x, pooling=HALVE, threads=1):

@@ -3,9 +3,12 @@
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from poolq_shared.dtypes import DTYPES, DType
 from poolq_shared.plan import Plan
 from poolq_shared.tensors import Inputs
+from poolq_worker.engine import recycling
 from poolq_worker.engine.backend import Backend, Operands
 from poolq_worker.engine.color import as_rgb
 from poolq_worker.engine.indices import to_image, to_tensor
@@ -22,13 +25,14 @@ def pool_arrays(
     """Pools arrays of the module `xp`, into `out` or a new array."""
     problem, pooling = plan.problem, plan.pooling
     x, mask, indices = inputs
+    empty = recycling.empty if xp is np else xp.empty
     if out is None and mask is None and _needs_no_care(plan, x):
-        y = xp.empty(problem.out_shape, problem.out_dtype)
+        y = empty(problem.out_shape, problem.out_dtype)
         kernel = backend.run(problem, Operands(x.reshape(problem.in_shape), y), threads)
         return Pooled((y.reshape(plan.output_shape),), kernel)
     in_place = plan.order is None and (out is None or _can_fill(xp, out, inputs))
     if out is None:
-        out = xp.empty(plan.output_shape, problem.out_dtype)
+        out = empty(plan.output_shape, problem.out_dtype)
     if out.size == 0:
         return Pooled((out, *(xp.empty(out.shape, t) for t in plan.output_dtypes[1:])), "")
 
@@ -41,9 +45,9 @@ def pool_arrays(
     if indices is not None:
         indices = to_image(xp, plan, indices) if pooling.index_mode == "tensor" else indices
         indices = _to_five_axes(plan, indices, problem.index_dtype, x_shape)
-    elif problem.index_mode:
-        indices = xp.empty(y_shape, problem.index_dtype)
-    y = out.reshape(y_shape) if in_place else xp.empty(y_shape, problem.out_dtype)
+    elif problem.index_dtype is not None:
+        indices = empty(y_shape, problem.index_dtype)
+    y = out.reshape(y_shape) if in_place else empty(y_shape, problem.out_dtype)
 
     operands = Operands(_to_five_axes(plan, x, problem.dtype, x_shape), y, mask, indices)
     kernel = backend.run(problem, operands, threads)

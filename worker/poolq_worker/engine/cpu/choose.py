@@ -10,7 +10,7 @@ from poolq_worker.engine.cpu.reducers import reducer_for
 from poolq_worker.engine.cpu.reducers.base import FLOAT64_CHAIN, Mode, stored_as
 from poolq_worker.engine.cpu.reducers.extremes import extreme_for
 from poolq_worker.engine.cpu.reducers.sums import float_mean
-from poolq_worker.engine.cpu.spec import AxisSpec, Omit, Spec
+from poolq_worker.engine.cpu.spec import STRIP_TAPS, AxisSpec, Omit, Spec
 
 _UNIT = Axis()
 
@@ -24,9 +24,15 @@ _SHUFFLE_EXTENT = 33
 # Unrolling stops paying, and starts to cost compile time, past a 3x3x3 window.
 _UNROLLED_TAPS = 27
 
+# With fewer rows in a window, `shuffle` is quicker.
+_BAND_ROWS = 8
+
 # The widest window whose taps `bands` unrolls, and the most elements under one row of windows.
 _BAND_KERNEL = 64
 _BAND_ELEMENTS = 2**18
+
+# With fewer channels, the taps of a window lie close enough for the cache.
+_STRIP_CHANNELS = 128
 
 # The fewest lanes that `spans` spreads a window's row over.
 _SPAN_LANES = 4
@@ -68,6 +74,9 @@ def _fold(problem: Problem) -> Spec | None:
         strategy, steps = "spans", columns // _SPAN_LANES + 8
         chain = rows + steps if staged else rows * steps
         axes = (*_unrolled(d, h), _looped(w))
+    elif problem.inner >= _STRIP_CHANNELS and columns >= 2 * STRIP_TAPS and not staged:
+        strategy, chain = "strips", rows * STRIP_TAPS + columns // STRIP_TAPS + 1
+        axes = (*_unrolled(d, h), _looped(w))
     else:
         strategy, chain = "channels", rows + columns if staged else rows * columns
         axes = (*_unrolled(d, h), _looped(w)) if staged else _unrolled(d, h, w)
@@ -75,9 +84,15 @@ def _fold(problem: Problem) -> Spec | None:
     reducer = reducer_for(problem, chain)
     if reducer is None:
         return None
-    if strategy != "channels":
-        return Spec(strategy, reducer, axes, inner=problem.inner, staged=staged, omit=omit)
-    return Spec(strategy, reducer, axes, lanes=_lanes(problem), staged=staged, omit=omit)
+    spec = Spec(
+        strategy, reducer.for_many_steps() if staged else reducer, axes, staged=staged, omit=omit
+    )
+    if strategy == "spans":
+        narrow = next((lanes for lanes in (_SPAN_LANES, 2 * _SPAN_LANES) if columns <= lanes), None)
+        return replace(spec, inner=problem.inner, lanes=narrow)
+    if strategy == "shuffle":
+        return replace(spec, inner=problem.inner)
+    return replace(spec, lanes=_lanes(problem) if strategy == "channels" else None)
 
 
 def _select(problem: Problem) -> Spec | None:
@@ -108,8 +123,9 @@ def _backward(problem: Problem) -> Spec | None:
     inclusive = problem.mode == "average_inclusive"
     reducer = float_mean(dtype, chain, inclusive, divisor=None if divides else 1)
     if problem.index_mode:
-        inner = 1 if problem.inner == 1 else None
-        return _indexed(Spec("scatter", reducer, _unrolled(d, h, w), inner=inner), problem)
+        inner = 1 if problem.inner == 1 and not w.adaptive else None
+        lanes = min(_lanes(problem), 8)
+        return _indexed(Spec("scatter", reducer, _unrolled(d, h, w), inner, lanes), problem)
     if _fits_registers(problem):
         return Spec("spread", reducer, (_looped(d), _looped(h), _constant(w)), inner=problem.inner)
     return Spec("spread", reducer, (_looped(d), _looped(h), _looped(w)), lanes=_lanes(problem))
@@ -153,7 +169,7 @@ def _suits_bands(problem: Problem) -> bool:
     )
     # Its vectors start anywhere in a pixel, which a mask of pixels cannot follow.
     packed = problem.inner <= _PACKED_CHANNELS and problem.mask_inner in (0, problem.inner)
-    return dense and small and packed and h.kernel > 1
+    return dense and small and packed and h.kernel >= _BAND_ROWS
 
 
 def _lanes(problem: Problem) -> int:

@@ -15,7 +15,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
-from poolq_worker.engine.cpu import disk
+from poolq_worker.engine import disk
 from poolq_worker.engine.cpu.codegen.function import build
 from poolq_worker.engine.cpu.spec import Spec
 

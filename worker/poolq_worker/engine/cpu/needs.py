@@ -36,6 +36,8 @@ def scratch_size(spec: Spec, problem: Problem) -> int:
         h, pitch = problem.axes[1], (w.out + w.kernel - 1) * inner
         rows = min(h.out, max(_BAND_OVERLAP * h.kernel, _BAND_ELEMENTS // pitch))
         return 2 * len(mode.start()) * ((rows + h.kernel - 1) * pitch + BAND_SLACK)
+    if spec.strategy == "strips" and isinstance(mode, Reducer):
+        return len(mode.start()) * (inner + BAND_SLACK)
     if spec.strategy == "scatter":
         return 0 if mode.accumulator == mode.dtype else math.prod(problem.in_shape[1:])
     if spec.strategy == "spread":

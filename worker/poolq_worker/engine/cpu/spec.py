@@ -15,8 +15,11 @@ STRAYED = 2  # An index lay outside its window.
 # Elements after a row of scratch memory, for a vector of floats to run on into.
 SLACK = 16
 
-# Elements after a band, for the widest vector to run on into from the far end of a wide window.
+# Elements after a band or a row of totals, for the widest vector to run on into from any tap.
 BAND_SLACK = 512
+
+# The taps that `strips` folds at a time: as many streams as a processor follows well.
+STRIP_TAPS = 16
 
 # The fields of an `Axis` that the table of sizes holds, in order.
 AXIS_FIELDS = ("size", "out", "kernel", "stride", "dilation", "before", "after")
@@ -51,7 +54,7 @@ class Spec:
     mode: Mode
     axes: tuple[AxisSpec, ...]
     inner: int | None = None
-    lanes: int | None = None  # The most channels that are worth reducing at once.
+    lanes: int | None = None  # The most channels, or for `spans` taps, worth reducing at once.
     staged: bool = False  # Whether a window's rows are first reduced into scratch memory.
     omit: Omit | None = None
     index_mode: str | None = None

@@ -8,8 +8,8 @@ from typing import Any
 import cupy
 
 from poolq_shared.errors import NetworkNotLoaded, OutOfBounds
+from poolq_worker.engine import disk
 from poolq_worker.engine.backend import STRAY_INDEX, Operands
-from poolq_worker.engine.cpu import disk
 from poolq_worker.engine.cuda.recipe import Program, Recipe, Step
 
 _OPTIONS = ("--std=c++17", "--device-int128", "-ftz=true")

@@ -82,6 +82,7 @@ def recipe(problem: Problem, target: Target) -> Recipe:
         "STRIDE_W": w.stride,
         "EVEN": int(is_even(problem, reducer.counts_padding)),
         "WEIGHTED": int(is_weighted(problem)),
+        "WHOLE": int(_is_whole(problem, target)),
         "ROWS": rows,
         "COLUMNS": _share(tile_out, block // block_rows, target),
         "OUT_PACK": target.widest(problem.out_dtype),

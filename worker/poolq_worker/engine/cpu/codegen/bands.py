@@ -36,15 +36,13 @@ class _Buffer:
 
 def emit(kernel: Kernel, begin: Value, end: Value) -> None:
     code, d, h, w, inner = kernel.code, kernel.d, kernel.h, kernel.w, kernel.inner
-    scratch, parts = kernel.arrays["scratch"], len(kernel.reducer.start())
-    scratch.clear(kernel.lanes)  # Spare lanes read it, and must not look like an overflow.
-    size = scratch.size // (2 * parts)
-    band, spare = (
-        _Buffer(kernel, tuple(scratch.part(size * (first + i), size) for i in range(parts)))
-        for first in (0, parts)
-    )
+    # Spare lanes read what no pass wrote, which must not look like an overflow.
+    kernel.arrays["scratch"].clear(kernel.lanes)
+    parts = len(kernel.reducer.start())
+    arrays = kernel.scratch_arrays(2 * parts)
+    band, spare = _Buffer(kernel, arrays[:parts]), _Buffer(kernel, arrays[parts:])
     pitch = (w.out + w.kernel - 1) * inner
-    most_rows = (size - BAND_SLACK) // pitch - (h.kernel - 1)
+    most_rows = (arrays[0].size - BAND_SLACK) // pitch - (h.kernel - 1)
     kernel.y = replace(kernel.y, size=end * w.out * inner)
 
     with code.loop(begin // h.out, (end - 1) // h.out + 1) as plane:

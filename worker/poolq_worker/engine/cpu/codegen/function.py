@@ -15,6 +15,7 @@ from poolq_worker.engine.cpu.codegen import (
     shuffle,
     spans,
     spread,
+    strips,
 )
 from poolq_worker.engine.cpu.codegen.code import Code
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
@@ -40,6 +41,7 @@ STRATEGIES: dict[str, Strategy] = {
     "bands": bands.emit,
     "spans": _by_rows(spans.emit),
     "channels": _by_rows(channels.emit),
+    "strips": _by_rows(strips.emit),
     "select": _by_rows(select.emit),
     "vote": _by_rows(labels.vote),
     "tally": labels.tally,

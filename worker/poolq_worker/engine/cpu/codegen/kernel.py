@@ -72,11 +72,15 @@ class Kernel:
                     windows=(deep, tall),
                 )
 
+    def scratch_arrays(self, count: int) -> tuple[Memory, ...]:
+        """Scratch memory, in equal shares."""
+        scratch = self.arrays["scratch"]
+        size = scratch.size // count
+        return tuple(scratch.part(size * i, size) for i in range(count))
+
     def staged(self, row: Row) -> Row:
         """Folds a row's input rows into scratch memory, for windows that would each do so again."""
-        scratch, parts = self.arrays["scratch"], len(self.reducer.start())
-        size = scratch.size // parts
-        stage = tuple(scratch.part(size * i, size) for i in range(parts))
+        stage = self.scratch_arrays(len(self.reducer.start()))
         with self.code.loop(0, self.w.size * self.inner, 2 * self.lanes) as at:
             for memory, value in zip(stage, self.fold(row, at, 2 * self.lanes), strict=True):
                 memory.write(at, value)
@@ -92,6 +96,7 @@ class Kernel:
             vectors = tuple(get(memory, position, lanes) for memory in sources)
             if row.stage:
                 return vectors
+            self.x.prefetch(position, lanes)
             state, kept = self.reducer.load(*vectors), self.kept(vectors[0], position, get)
             return state if kept is None else tuple(map(kept.where, state, self.reducer.left_out()))
 
@@ -101,9 +106,6 @@ class Kernel:
         last = sum((taps.step * (taps.count - 1) for taps in levels), first)
         easy = sources[0].holds(first, last, lanes)
         unroll = all(taps.most for taps in levels)
-        if unroll:
-            for taps in levels:
-                easy &= taps.count >= (taps.most or 0)
 
         state = Variable(*self.start(lanes))
         with self.code.either(easy, likely=True) as (then, otherwise):
@@ -134,10 +136,17 @@ class Kernel:
         return kept
 
     def _fold_unrolled(self, read: Read, at: Value, levels: Sequence[Taps]) -> State:
-        positions = [at]
+        """A tap that a clipped window lacks reads its last one again, and counts for nothing."""
+        places = [(at, self.code.constant(1, "bool"))]
         for taps in levels:
-            positions = [p + taps.step * i for p in positions for i in range(taps.most or 0)]
-        return reduce(self.reducer.step, map(read, positions))
+            places = [
+                (position + taps.step * (taps.count - 1).minimum(i), real & (taps.count > i))
+                for position, real in places
+                for i in range(taps.most or 0)
+            ]
+        if self.reducer.ignores_repeats:
+            return reduce(self.reducer.step, (read(position) for position, _ in places))
+        return reduce(self.reducer.step, (self.keep(real, read(p)) for p, real in places))
 
     def _fold_looped(self, lanes: int, read: Read, at: Value, levels: Sequence[Taps]) -> State:
         state = Variable(*self.start(lanes))

@@ -7,10 +7,15 @@ or written again later. Only at the ends of the array do `read` and `write` go l
 from dataclasses import dataclass
 from typing import Any
 
-from numba.core.cgutils import alloca_once
+from llvmlite import ir
+from numba.core.cgutils import alloca_once, get_or_insert_function
 
 from poolq_worker.engine.cpu.codegen.code import Code
 from poolq_worker.engine.cpu.codegen.values import Value, bits, llvm_type
+
+# The processor's own prefetcher stops at each page, and loses track of short interleaved rows.
+_AHEAD_BYTES = 2048
+_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,24 @@ class Memory:
         address = self._address(at, value.lanes)
         self.code.builder.store(value.ir, address, align=bits(self.dtype) // 8)
 
+    def prefetch(self, at: Value, lanes: int) -> None:
+        """Asks for the memory some way past this vector. It may lie outside the array."""
+        builder, size, word = self.code.builder, bits(self.dtype) // 8, llvm_type("int32")
+        for ahead in range(_AHEAD_BYTES, _AHEAD_BYTES + lanes * size, _LINE_BYTES):
+            address = builder.bitcast(
+                self._address(at + ahead // size), llvm_type("uint8").as_pointer()
+            )
+            signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+            function = get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+            builder.call(function, [address, word(0), word(3), word(1)])  # To read, near, as data.
+
     def holds(self, first: Value, last: Value, lanes: int) -> Value:
         """Whether every vector that starts from `first` to `last` lies in the array."""
         return (first >= 0) & (last <= self.size - lanes)
 
     def read(self, at: Value, lanes: int) -> Value:
         """Lanes outside the array hold any value."""
-        code, spare = self.code, self._spare(lanes)
+        code, spare = self.code, stack_array(self.code, self.dtype, lanes)
         outside = ~self.holds(at, at, lanes)
         with code.when(outside, likely=False):
             spare.store(0, code.constant(0, self.dtype, lanes))
@@ -51,11 +67,12 @@ class Memory:
     def write(self, at: Value, value: Value) -> None:
         """Lanes past the end of the array are dropped."""
         lanes = value.lanes or 1
+        self.prefetch(at, lanes)
         with self.code.either(at <= self.size - lanes, likely=True) as (then, otherwise):
             with then:
                 self.store(at, value)
             with otherwise:
-                spare = self._spare(lanes)
+                spare = stack_array(self.code, self.dtype, lanes)
                 spare.store(0, value)
                 with self.code.loop(at, self.size) as i:
                     self.store(i, spare.load(i - at))
@@ -64,12 +81,14 @@ class Memory:
         with self.code.loop(0, self.size, lanes) as at:
             self.write(at, self.code.constant(0, self.dtype, lanes))
 
-    def _spare(self, lanes: int) -> "Memory":
-        slot = alloca_once(self.code.builder, llvm_type(self.dtype), size=lanes)
-        return Memory(self.code, slot, self.dtype, self.code.constant(lanes))
-
     def _address(self, at: Value | int, lanes: int | None = None) -> Any:
         builder = self.code.builder
         elements = builder.bitcast(self.pointer, llvm_type(self.dtype).as_pointer())
         element = builder.gep(elements, [self.code.index(at).ir])
         return builder.bitcast(element, llvm_type(self.dtype, lanes).as_pointer())
+
+
+def stack_array(code: Code, dtype: str, size: int) -> Memory:
+    return Memory(
+        code, alloca_once(code.builder, llvm_type(dtype), size=size), dtype, code.constant(size)
+    )

@@ -7,8 +7,12 @@ from collections.abc import Sequence
 
 from poolq_worker.engine.cpu.codegen.axes import Window
 from poolq_worker.engine.cpu.codegen.kernel import Kernel
+from poolq_worker.engine.cpu.codegen.memory import Memory, stack_array
 from poolq_worker.engine.cpu.codegen.values import Value
 from poolq_worker.engine.cpu.spec import STRAYED
+
+# Indices are 64 bits wide once decoded.
+_LANES = 8
 
 
 def emit(kernel: Kernel, begin: Value, end: Value) -> None:
@@ -22,21 +26,52 @@ def emit(kernel: Kernel, begin: Value, end: Value) -> None:
         with code.loop(0, d.out) as i, code.loop(0, h.out) as j:
             deep, tall = d.window(i, h.size * row_pitch, False), h.window(j, row_pitch, False)
             row = ((item * d.out + i) * h.out + j) * w.out
-            with code.loop(0, w.out) as k, code.loop(0, inner) as channel:
-                at = (row + k) * inner + channel
-                index = kernel.arrays["indices"].load(at)
-                offset, inside = _locate(kernel, (deep, tall, w.window(k, inner, False)), index)
-                with code.either(inside, likely=True) as (then, otherwise):
-                    with then:
-                        (gradient,) = reducer.load(kernel.x.load(at))
-                        sums.store(offset + channel, sums.load(offset + channel) + gradient)
-                    with otherwise:
-                        kernel.report(STRAYED, ~inside)
+            if kernel.spec.inner == 1:
+                with code.loop(0, w.out, _LANES) as k:
+                    columns = code.vector(range(_LANES), "int64") + k
+                    windows = deep, tall, w.window(columns, inner, False)
+                    _add(kernel, sums, windows, row + k, w.out - k, columns.like(0))
+            else:
+                width = min(_LANES, kernel.spec.lanes or 1)
+                with code.loop(0, w.out) as k, code.loop(0, inner, width) as channel:
+                    windows = deep, tall, w.window(k, inner, False)
+                    channels = code.vector(range(width), "int64") + channel
+                    _add(
+                        kernel,
+                        sums,
+                        windows,
+                        (row + k) * inner + channel,
+                        inner - channel,
+                        channels,
+                    )
         with code.loop(0, item_pitch, lanes) as at:
             total = sums.read(at, lanes)
             kernel.watch((total,), kernel.between(0, item_pitch - at, lanes))
             if sums is not y:
                 y.write(at, reducer.stored(total))
+
+
+def _add(
+    kernel: Kernel, sums: Memory, windows: Sequence[Window], at: Value, left: Value, channels: Value
+) -> None:
+    """Checks a vector of indices at once, of which `left` exist, and adds their gradients."""
+    code, lanes = kernel.code, channels.lanes or 1
+    offsets, inside = _locate(kernel, windows, kernel.arrays["indices"].read(at, lanes))
+    strayed = (kernel.between(0, left, lanes) & ~inside).any()
+    kernel.report(STRAYED, strayed)
+    targets = stack_array(code, "int64", lanes)
+    targets.store(0, channels + offsets)
+
+    def add(lane: Value | int) -> None:
+        target, (gradient,) = targets.load(lane), kernel.reducer.load(kernel.x.load(at + lane))
+        sums.store(target, sums.load(target) + gradient)
+
+    with code.when(~strayed, likely=True), code.either(left >= lanes) as (whole, partly):
+        with whole:
+            for lane in range(lanes):
+                add(lane)
+        with partly, code.loop(0, left) as position:
+            add(position)
 
 
 def _locate(kernel: Kernel, windows: Sequence[Window], index: Value) -> tuple[Value, Value]:

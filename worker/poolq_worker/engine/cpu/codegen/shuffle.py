@@ -36,7 +36,8 @@ def emit(kernel: Kernel, row: Row) -> None:
             if reducer.inclusive:
                 counted = kernel.between(0, high + w.after * inner, span)
             state.set(*kernel.keep(inside, state.get()))
-            ones = counted.where(code.constant(1, reducer.counter, span), 0)
-            count.set(*across(lambda a, b: (a[0] + b[0],), (ones,)))
+            if not reducer.inclusive or stride > 1:  # At stride 1, no tap overhangs the padding.
+                ones = counted.where(code.constant(1, reducer.counter, span), 0)
+                count.set(*across(lambda a, b: (a[0] + b[0],), (ones,)))
         divisor = count.get()[0] * row.divisor.to(reducer.counter)
         kernel.finish(row, i * inner, across(reducer.step, state.get()), divisor, windows * inner)

@@ -6,15 +6,16 @@ from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
 
 def emit(kernel: Kernel, row: Row) -> None:
     code, reducer, inner = kernel.code, kernel.reducer, kernel.spec.inner or 1
-    lanes = kernel.lanes * inner
+    lanes = (kernel.spec.lanes or kernel.lanes) * inner
     with code.loop(row.begin, row.end) as i:
         window = kernel.w.window(i, kernel.inner, reducer.inclusive)
         # The last vector, full or not, is folded apart, so that only it needs a mask.
-        whole = (window.taps.count - 1) // kernel.lanes
-        body = kernel.fold(row, window.offset, lanes, Taps(whole, code.constant(lanes)))
-        tail = kernel.fold(row, window.offset + whole * lanes, lanes)
+        whole = i.like(0) if kernel.spec.lanes else (window.taps.count - 1) // kernel.lanes
         inside = kernel.between(0, window.taps.count * inner - whole * lanes, lanes)
-        state = reducer.step(body, kernel.keep(inside, tail))
+        state = kernel.keep(inside, kernel.fold(row, window.offset + whole * lanes, lanes))
+        if not kernel.spec.lanes:
+            body = kernel.fold(row, window.offset, lanes, Taps(whole, code.constant(lanes)))
+            state = reducer.step(body, state)
 
         half = lanes // 2
         while half >= inner:

@@ -29,7 +29,7 @@ def llvm_type(dtype: str, lanes: int | None = None) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Integers wrap. The right operand may be a Python number, or a scalar beside a vector."""
+    """Integers wrap. The right operand may be a Python number; a scalar spreads to a vector."""
 
     code: Code
     ir: Any
@@ -188,11 +188,13 @@ class Value:
         return signed if self.dtype.startswith("int") else unsigned
 
     def _apply(self, name: str, other: Value | float) -> Value:
-        return self._same(getattr(self.code.builder, name)(self.ir, self.like(other).ir))
+        other = self.like(other)
+        return self._same(getattr(self.code.builder, name)(other.like(self).ir, other.ir))
 
     def _compare(self, relation: str, other: Value | float) -> Value:
         name = self._pick("fcmp_ordered", "icmp_signed", "icmp_unsigned")
-        result = getattr(self.code.builder, name)(relation, self.ir, self.like(other).ir)
+        other = self.like(other)
+        result = getattr(self.code.builder, name)(relation, other.like(self).ir, other.ir)
         return Value(self.code, result, "bool")
 
     def _call(self, intrinsic: str, *others: Value) -> Value:

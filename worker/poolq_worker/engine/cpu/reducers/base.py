@@ -65,6 +65,11 @@ class Reducer(Mode, ABC):
         return False
 
     @property
+    def ignores_repeats(self) -> bool:
+        """Whether an element that is folded in twice counts once."""
+        return False
+
+    @property
     def counter(self) -> str:
         """The type in which `finish` is best given its counts."""
         return "float64" if self.accumulator == "float64" else "float32"

@@ -25,6 +25,10 @@ _NANS = {"float16": 2**10 - 1, "bfloat16": 2**7 - 1, "float32": 2**23 - 1, "floa
 class Extreme(Reducer):
     least: bool = False
 
+    @property
+    def ignores_repeats(self) -> bool:
+        return True
+
     def start(self) -> tuple[float, ...]:
         if "float" in self.accumulator:
             return (math.inf if self.least else -math.inf,)
@@ -37,7 +41,8 @@ class Extreme(Reducer):
         return (_flip_negatives(elements.view(self.accumulator)) + self._nan_shift,)
 
     def step(self, a: State, b: State) -> State:
-        return (a[0].minimum(b[0]) if self.least else a[0].maximum(b[0]),)
+        # This way round, the check for NaN is on `b`, and a running `a` does not wait for it.
+        return (b[0].minimum(a[0]) if self.least else b[0].maximum(a[0]),)
 
     def finish(self, state: State, count: Value) -> Value:
         if not self._is_ranked:

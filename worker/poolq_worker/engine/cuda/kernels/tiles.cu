@@ -130,8 +130,15 @@ INLINE void write_rows(const Sizes& s, const Tile& tile, const Out* made, Out* t
     }
 }
 
-// Asking for only 512 threads a processor frees the registers to keep a strip's loads in flight.
-extern "C" __global__ void __launch_bounds__(BLOCK, 512 / BLOCK) tiles(PARAMETERS) {
+// A strip that is a WHOLE plane gains from registers to keep its loads in flight; others gain from
+// more threads.
+#if WHOLE
+#define BOUNDS __launch_bounds__(BLOCK, 512 / BLOCK)
+#else
+#define BOUNDS __launch_bounds__(BLOCK)
+#endif
+
+extern "C" __global__ void BOUNDS tiles(PARAMETERS) {
     extern __shared__ uint4 room[];  // The states, and then the outputs in their place.
     __shared__ double weights[WEIGHTED ? BLOCK + COLUMNS : 1];
     const Sizes s = known(given);

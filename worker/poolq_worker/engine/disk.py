@@ -50,8 +50,8 @@ def write(key: str, payload: bytes) -> None:
 def _folder() -> Path:
     """Raises RuntimeError for a user with no home."""
     if root := os.environ.get("POOLQ_CACHE_DIR"):
-        return Path(root, "cpu")
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "poolq", "cpu")
+        return Path(root, "kernels")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "poolq", "kernels")
 
 
 def _checksum(key: str, payload: bytes) -> bytes:
