@@ -49,8 +49,7 @@ def pool(
     cupy = sys.modules.get("cupy")
     if cupy is not None and isinstance(x, cupy.ndarray):
         target, array_type = _device_of(x, device), cupy.ndarray
-        with x.device:
-            inputs = Inputs(x, *(a if a is None else cupy.asarray(a) for a in (mask, indices)))
+        inputs = Inputs(x, _beside(x, mask, cupy), _beside(x, indices, cupy))
     else:
         target, array_type = _named(device) or CPU, np.ndarray
         inputs = host_inputs(x, mask, indices)
@@ -58,7 +57,8 @@ def pool(
     if out is not None:
         _check_out(out, array_type, resolved)
     threads = whole("num_threads", num_threads, 0)
-    threads = threads or (usable_cores() if inputs.x.nbytes > _ONE_THREAD_BYTES else 1)
+    if not threads:
+        threads = usable_cores() if target == CPU and inputs.x.nbytes > _ONE_THREAD_BYTES else 1
     arrays = _engine(target).pool(resolved, inputs, out, threads)
     return arrays if len(arrays) > 1 else arrays[0]
 
@@ -88,9 +88,17 @@ def _named(device: str | None) -> Device | None:
 
 def _device_of(x: Any, device: str | None) -> Device:
     own = Device("GPU", x.device.id)
-    if _named(device) not in (None, own, Device("GPU")):
+    if device is not None and _named(device) not in (None, own, Device("GPU")):
         raise ParameterMismatch(f"the input lies on {own}, but device is {device}; move it first")
     return own
+
+
+def _beside(x: Any, other: Any, cupy: Any) -> Any:
+    """`other` on the GPU of `x`."""
+    if other is None or (type(other) is cupy.ndarray and other.data.device_id == x.data.device_id):
+        return other
+    with x.device:
+        return cupy.asarray(other)
 
 
 def _check_out(out: Any, array_type: type[Any], resolved: Plan) -> None:

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import cupy
@@ -39,7 +39,8 @@ class CudaEngine:
                 out[...] = output
             return output if out is None else out, *indices
         try:
-            with self._device():
+            is_current = cupy.cuda.runtime.getDevice() == self._number
+            with nullcontext() if is_current else self._device():
                 return pool_arrays(cupy, self._backend, plan, inputs, out).arrays
         except MemoryError as error:
             raise self._out_of_memory(plan, error) from error
