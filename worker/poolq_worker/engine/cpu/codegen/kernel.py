@@ -96,7 +96,6 @@ class Kernel:
             vectors = tuple(get(memory, position, lanes) for memory in sources)
             if row.stage:
                 return vectors
-            self.x.prefetch(position, lanes)
             state, kept = self.reducer.load(*vectors), self.kept(vectors[0], position, get)
             return state if kept is None else tuple(map(kept.where, state, self.reducer.left_out()))
 

@@ -2,20 +2,16 @@
 
 No loop has a scalar tail. A vector runs on past the end of its row, and those lanes are ignored
 or written again later. Only at the ends of the array do `read` and `write` go lane by lane.
+Nothing is prefetched: on balance that costs more than it gains.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
-from llvmlite import ir
-from numba.core.cgutils import alloca_once, get_or_insert_function
+from numba.core.cgutils import alloca_once
 
 from poolq_worker.engine.cpu.codegen.code import Code
 from poolq_worker.engine.cpu.codegen.values import Value, bits, llvm_type
-
-# The processor's own prefetcher stops at each page, and loses track of short interleaved rows.
-_AHEAD_BYTES = 2048
-_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -38,17 +34,6 @@ class Memory:
         address = self._address(at, value.lanes)
         self.code.builder.store(value.ir, address, align=bits(self.dtype) // 8)
 
-    def prefetch(self, at: Value, lanes: int) -> None:
-        """Asks for the memory some way past this vector. It may lie outside the array."""
-        builder, size, word = self.code.builder, bits(self.dtype) // 8, llvm_type("int32")
-        for ahead in range(_AHEAD_BYTES, _AHEAD_BYTES + lanes * size, _LINE_BYTES):
-            address = builder.bitcast(
-                self._address(at + ahead // size), llvm_type("uint8").as_pointer()
-            )
-            signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-            function = get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-            builder.call(function, [address, word(0), word(3), word(1)])  # To read, near, as data.
-
     def holds(self, first: Value, last: Value, lanes: int) -> Value:
         """Whether every vector that starts from `first` to `last` lies in the array."""
         return (first >= 0) & (last <= self.size - lanes)
@@ -67,7 +52,6 @@ class Memory:
     def write(self, at: Value, value: Value) -> None:
         """Lanes past the end of the array are dropped."""
         lanes = value.lanes or 1
-        self.prefetch(at, lanes)
         with self.code.either(at <= self.size - lanes, likely=True) as (then, otherwise):
             with then:
                 self.store(at, value)

@@ -78,7 +78,6 @@ def _along_row(kernel: Kernel, row: Row, lanes: int) -> Iterator[Batch]:
 
     def read(visit: Callable[[Tap], None], left: Value, place: _Place) -> None:
         elements = kernel.x.read(place.at, span)
-        kernel.x.prefetch(place.at, span)
         kept = kernel.kept(elements, place.at)
         parts = (elements,) if kept is None else (elements, kept.where(elements.like(1), 0))
         registers = across.registers(parts)
