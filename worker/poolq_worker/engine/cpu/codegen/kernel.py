@@ -12,6 +12,10 @@ from poolq_worker.engine.cpu.codegen.values import State, Value, bits
 from poolq_worker.engine.cpu.reducers.base import Reducer
 from poolq_worker.engine.cpu.spec import AXIS_FIELDS, OVERFLOWED, Spec
 
+# A processor still follows shorter pieces as one stream.
+_SHORTEST_PIECE_BYTES = 384
+_PAGE_BYTES = 4096
+
 Read = Callable[[Value], State]
 Get = Callable[[Memory, Value, int], Value]
 
@@ -62,15 +66,30 @@ class Kernel:
             deep = d.window(plane - item * d.out, plane_pitch, inclusive)
             with code.loop(first.maximum(top), (last + 1).minimum(top + h.out)) as row:
                 tall, left = h.window(row - top, row_pitch, inclusive), row * w.out
+                source = item * d.size * plane_pitch + deep.offset + tall.offset
+                self.prefetch(source, [deep.taps], row_pitch, h.fresh(tall))
                 yield Row(
                     begin=(begin - left).maximum(0),
                     end=(end - left).minimum(w.out),
-                    source=item * d.size * plane_pitch + deep.offset + tall.offset,
+                    source=source,
                     taps=(deep.taps, tall.taps),
                     divisor=deep.divisor * tall.divisor,
                     target=left * self.inner,
                     windows=(deep, tall),
                 )
+
+    def prefetch(self, source: Value, levels: Sequence[Taps], pitch: Value, count: Value) -> None:
+        """Asks for what follows `count` pieces of `pitch` elements, at each position of `levels`.
+
+        Pieces that share a page are read in turns, which a processor does not see as a stream.
+        """
+        size = pitch * (bits(self.x.dtype) // 8)
+        with ExitStack() as scope:
+            in_turns = (size >= _SHORTEST_PIECE_BYTES) & (size < _PAGE_BYTES) & (count > 1)
+            scope.enter_context(self.code.when(in_turns))
+            for taps in levels:
+                source += scope.enter_context(self.code.loop(0, taps.count)) * taps.step
+            self.x.prefetch(source, count * pitch)
 
     def scratch_arrays(self, count: int) -> tuple[Memory, ...]:
         """Scratch memory, in equal shares."""

@@ -2,16 +2,21 @@
 
 No loop has a scalar tail. A vector runs on past the end of its row, and those lanes are ignored
 or written again later. Only at the ends of the array do `read` and `write` go lane by lane.
-Nothing is prefetched: on balance that costs more than it gains.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
-from numba.core.cgutils import alloca_once
+from llvmlite import ir
+from numba.core.cgutils import alloca_once, get_or_insert_function
 
 from poolq_worker.engine.cpu.codegen.code import Code
 from poolq_worker.engine.cpu.codegen.values import Value, bits, llvm_type
+
+_AHEAD_BYTES = 8192
+_LINE_BYTES = 64
+# LLVM's arguments for a read of data into the second-level cache, which has more misses in flight.
+_PREFETCH_KIND = (0, 2, 1)
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,16 @@ class Memory:
         """Unchecked: every lane must lie in the array."""
         address = self._address(at, value.lanes)
         self.code.builder.store(value.ir, address, align=bits(self.dtype) // 8)
+
+    def prefetch(self, start: Value, count: Value) -> None:
+        """Asks, in order, for `count` elements some way past `start`, inside the array or not."""
+        builder, size, word = self.code.builder, bits(self.dtype) // 8, llvm_type("int32")
+        start += _AHEAD_BYTES // size
+        with self.code.loop(start, start + count, _LINE_BYTES // size) as at:
+            address = builder.bitcast(self._address(at), llvm_type("uint8").as_pointer())
+            signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+            function = get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+            builder.call(function, [address, *map(word, _PREFETCH_KIND)])
 
     def holds(self, first: Value, last: Value, lanes: int) -> Value:
         """Whether every vector that starts from `first` to `last` lies in the array."""

@@ -18,12 +18,15 @@ def emit(kernel: Kernel, row: Row) -> None:
             for total, value in zip(totals, kernel.start(lanes), strict=True):
                 total.store(channel, value)
         taps = window.taps
-        with code.loop(0, taps.count, STRIP_TAPS) as tap, code.loop(0, inner, lanes) as channel:
+        with code.loop(0, taps.count, STRIP_TAPS) as tap:
             strip = Taps((taps.count - tap).minimum(STRIP_TAPS), taps.step)
-            folded = kernel.fold(row, window.offset + tap * taps.step + channel, lanes, strip)
-            so_far = tuple(total.load(channel, lanes) for total in totals)
-            for total, value in zip(totals, reducer.step(so_far, folded), strict=True):
-                total.store(channel, value)
+            first = window.offset + tap * taps.step
+            kernel.prefetch(row.source + first, row.taps, taps.step, strip.count)
+            with code.loop(0, inner, lanes) as channel:
+                so_far = tuple(total.load(channel, lanes) for total in totals)
+                folded = reducer.step(so_far, kernel.fold(row, first + channel, lanes, strip))
+                for total, value in zip(totals, folded, strict=True):
+                    total.store(channel, value)
         with code.loop(0, inner, lanes) as channel:
             state = tuple(total.load(channel, lanes) for total in totals)
             kernel.finish(row, i * inner + channel, state, row.divisor * window.divisor, lanes)
