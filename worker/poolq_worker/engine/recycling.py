@@ -11,7 +11,7 @@ from poolq_shared.dtypes import Array, DType
 
 # The allocator reuses smaller blocks itself, and larger ones are too much to hold on to.
 _SIZES = range(2**20, 2**26 + 1)
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 # The memory of the last outputs that their owners dropped. Its operations are atomic.
 _dropped: deque[Array] = deque(maxlen=3)
@@ -36,6 +36,11 @@ def _take(size: int) -> Array:
             if len(memory) == size:
                 return memory
             _dropped.appendleft(memory)
-    block = np.empty(size + _CACHE_LINE, np.uint8)
-    start = -block.ctypes.data % _CACHE_LINE
+    return aligned_bytes(size)
+
+
+def aligned_bytes(size: int) -> Array:
+    """Memory that starts a cache line, so that no whole vector straddles two."""
+    block = np.empty(size + CACHE_LINE, np.uint8)
+    start = -block.ctypes.data % CACHE_LINE
     return block[start : start + size]

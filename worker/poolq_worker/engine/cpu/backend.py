@@ -19,6 +19,7 @@ from poolq_worker.engine.cpu.reducers.base import Reducer
 from poolq_worker.engine.cpu.simplify import simplify
 from poolq_worker.engine.cpu.spec import OVERFLOWED, STRAYED, Spec, size_table
 from poolq_worker.engine.numpy import NumpyBackend
+from poolq_worker.engine.recycling import aligned_bytes
 
 _POLICIES = ("auto", "always", "never")
 
@@ -79,7 +80,9 @@ def _execute(launch: _Launch, operands: Operands, threads: int) -> int:
     function, parts = launch.kernel.require(), min(threads, launch.most_threads)
 
     def work(begin: int, end: int) -> int:
-        scratch = np.empty(launch.scratch, DTYPES[launch.kernel.spec.mode.accumulator])
+        dtype = DTYPES[launch.kernel.spec.mode.accumulator]
+        size = launch.scratch * dtype.itemsize
+        scratch = aligned_bytes(size).view(dtype) if size else np.empty(0, dtype)
         return function(*operands, launch.sizes, scratch, begin, end)
 
     return split(work, launch.units, parts) if parts > 1 else work(0, launch.units)

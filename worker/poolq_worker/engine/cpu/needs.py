@@ -5,6 +5,7 @@ import math
 from poolq_shared.problem import Problem
 from poolq_worker.engine.cpu.reducers.base import Reducer
 from poolq_worker.engine.cpu.spec import BAND_SLACK, SLACK, Spec
+from poolq_worker.engine.recycling import CACHE_LINE
 
 # Roughly what NumPy takes: for any call, for each tap along each axis where it folds one axis at
 # a time, for each tap of each window where it cannot, and for each index that it follows.
@@ -35,7 +36,8 @@ def scratch_size(spec: Spec, problem: Problem) -> int:
     if spec.strategy == "bands" and isinstance(mode, Reducer):
         h, pitch = problem.axes[1], (w.out + w.kernel - 1) * inner
         rows = min(h.out, max(_BAND_OVERLAP * h.kernel, _BAND_ELEMENTS // pitch))
-        return 2 * len(mode.start()) * ((rows + h.kernel - 1) * pitch + BAND_SLACK)
+        size = (rows + h.kernel - 1) * pitch + BAND_SLACK
+        return 2 * len(mode.start()) * (size + -size % CACHE_LINE)
     if spec.strategy == "strips" and isinstance(mode, Reducer):
         return len(mode.start()) * (inner + BAND_SLACK)
     if spec.strategy == "scatter":
