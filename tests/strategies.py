@@ -71,6 +71,19 @@ def geometries(draw, mode, layouts=LAYOUTS, adaptive=True):
 
 
 @st.composite
+def wide_geometries(draw, mode):
+    """Tall windows at stride 1, and long ones over many channels, which have kernels of their own."""
+    if draw(st.booleans()):
+        kernel = draw(st.integers(32, 50))
+        shape = draw(st.tuples(st.integers(kernel, 70), st.integers(128, 140)))
+        return Pooling(mode, kernel, ceil_mode=draw(st.booleans()), layout="WC"), shape
+    kernel = draw(st.tuples(st.integers(8, 13), st.integers(1, 9)))
+    pad = [draw(st.tuples(*[st.integers(0, size // 2)] * 2)) for size in kernel]
+    shape = (*(draw(st.integers(size + 1, size + 6)) for size in kernel), draw(st.integers(1, 4)))
+    return Pooling(mode, kernel, stride=1, pad=pad, layout="HWC"), shape
+
+
+@st.composite
 def valid_geometries(draw, mode, **options):
     pooling, shape = draw(geometries(mode, **options))
     try:
@@ -120,9 +133,9 @@ def memory_layouts(draw, x):
 
 
 @st.composite
-def jobs(draw, mode):
+def jobs(draw, mode, geometries=valid_geometries):
     """An input, a pooling and a mask or None."""
-    pooling, shape = draw(valid_geometries(mode))
+    pooling, shape = draw(geometries(mode))
     labels = [*INTEGERS, BOOL]
     dtypes = {"mode": labels, "max": FLOATS + labels, "min": FLOATS + labels}
     dtype = draw(st.sampled_from(dtypes.get(mode, FLOATS * 2 + INTEGERS)))

@@ -53,6 +53,17 @@ def test_values_follow_the_rules(pool, mode, shard):
 
 @every_backend
 @shards
+def test_wide_windows_follow_the_rules(pool, shard):
+    modes = st.sampled_from(DIFFERENTIABLE)
+
+    @for_all(modes.flatmap(lambda mode: some.jobs(mode, some.wide_geometries)), shard, "wide", 2)
+    def _(job):
+        x, pooling, mask = job
+        assert_matches(pool(x, pooling, mask), x, pooling, mask)
+
+
+@every_backend
+@shards
 @pytest.mark.parametrize("mode", ["max", "min"])
 def test_indices_name_the_first_extreme(pool, mode, shard):
     @for_all(st.data(), shard, f"indices of {mode}")
