@@ -72,7 +72,7 @@ def geometries(draw, mode, layouts=LAYOUTS, adaptive=True):
 
 @st.composite
 def wide_geometries(draw, mode):
-    """Tall windows at stride 1, and long ones over many channels, which have kernels of their own."""
+    """Tall windows at stride 1, and long ones over many channels: each has its own kernel."""
     if draw(st.booleans()):
         kernel = draw(st.integers(32, 50))
         shape = draw(st.tuples(st.integers(kernel, 70), st.integers(128, 140)))
