@@ -5,6 +5,7 @@ import pytest
 
 import poolq
 from poolq import ModelConfig, StatusCode
+from poolq_shared import formats
 from tests.marks import FAULTY, MAX2, SLEEP, assert_max2, marked, plain
 from tests.processes import cli, wait_until
 
@@ -68,3 +69,13 @@ def test_a_name_that_is_too_long_prints_no_traceback(tmp_path):
     flags = ("--mode=max", "--kernel=2", "--direct")
     done = cli("run", "x" * 300, "-o", "y" * 300 + ".npy", *flags, cwd=tmp_path)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".tif"])
+def test_workers_read_and_write_the_extra_formats(tmp_path, suffix):
+    formats.write(tmp_path / f"x{suffix}", [plain()], overwrite=False)
+    done = cli(
+        "run", f"x{suffix}", "-o", "out/", "--mode=max", "--kernel=2", "-d", "CPU", cwd=tmp_path
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert_max2([formats.load(tmp_path / "out" / f"x{suffix}")], [plain()])

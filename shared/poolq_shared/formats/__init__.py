@@ -21,8 +21,20 @@ from poolq_shared.errors import (
 )
 from poolq_shared.formats.interface import Format, Source
 
-_BY_SUFFIX = {".npy": "npy", ".npz": "npz", ".png": "image", ".jpg": "image", ".jpeg": "image"}
-_BY_SIGNATURE = {b"\x93NUMPY": "npy", b"PK": "npz", b"\x89PNG": "image", b"\xff\xd8\xff": "image"}
+_BY_SUFFIX = {
+    ".npy": "npy",
+    ".npz": "npz",
+    **dict.fromkeys((".png", ".jpg", ".jpeg"), "image"),
+    **dict.fromkeys((".tif", ".tiff"), "tiff"),
+    **dict.fromkeys((".h5", ".hdf5"), "hdf5"),
+}
+_BY_SIGNATURE = {
+    b"\x93NUMPY": "npy",
+    b"PK": "npz",
+    **dict.fromkeys((b"\x89PNG", b"\xff\xd8\xff"), "image"),
+    **dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "tiff"),
+    b"\x89HDF": "hdf5",
+}
 
 
 def is_known(path: Path) -> bool:
@@ -76,7 +88,9 @@ def open_source(file: BinaryIO, key: str | None) -> Source:
     for signature, name in _BY_SIGNATURE.items():
         if head.startswith(signature):
             return _load(name).open_source(file, key)
-    raise NetworkNotRead(f"the file is {'not' if head else 'empty, not'} .npy, .npz, PNG or JPEG")
+    raise NetworkNotRead(
+        f"the file is {'not' if head else 'empty, not'} .npy, .npz, PNG, JPEG, TIFF or HDF5"
+    )
 
 
 def write(path: Path, arrays: Sequence[Array], *, overwrite: bool) -> None:
@@ -102,7 +116,7 @@ def write_draft(
         for earlier in replacing:
             earlier.unlink(missing_ok=True)
         try:
-            with draft.open("wb") as file:
+            with draft.open("w+b") as file:
                 format_for(path).write(file, path.suffix.lower(), arrays)
         except BaseException:
             draft.unlink(missing_ok=True)
@@ -131,4 +145,10 @@ def check_free(path: Path, *, overwrite: bool) -> None:
 
 
 def _load(name: str) -> Format:
-    return import_module(f"{__name__}.{name}")
+    try:
+        return import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as error:
+        raise Unsupported(
+            f"{name.upper()} files need {error.name}; "
+            'install poolq with its formats extra, as in: pip install ".[formats]"'
+        ) from error
