@@ -57,12 +57,17 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             _note_dropped(error)
             return True
 
-    # These two declare the mailbox of `celery inspect`. A full Redis refuses them, which must not
+    # These three set up the mailbox of `celery inspect`. A full Redis refuses them, which must not
     # stop the worker.
 
     def _queue_bind(self, *arguments: Any) -> None:
         with suppress(OutOfMemoryError):
             super()._queue_bind(*arguments)
+
+    def _receive(self) -> Any:
+        with suppress(OutOfMemoryError):  # Redis 8 answers the subscription so.
+            return super()._receive()
+        return False
 
     def _size(self, queue: str) -> Any:
         with suppress(OutOfMemoryError):
