@@ -49,7 +49,7 @@ class Session:
                 moved = time.monotonic()
             else:
                 fleet.tick(self.server)
-                self._maxmemory = int(self.server.persist(self.server.info)["maxmemory"])
+                self._maxmemory = int(self.server.info(patience=None)["maxmemory"])
                 if not full.stalled:
                     moved = time.monotonic()
                 elif time.monotonic() - moved > _STALL_SECONDS:

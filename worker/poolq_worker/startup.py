@@ -40,9 +40,7 @@ def main() -> int:
 
 
 def _check_server() -> None:
-    server = ledger_server()
-    server.call("PING")  # Waits for a server that is still starting.
-    info = server.info()
+    info = ledger_server().info(patience=None)  # Waits for a server that is still starting.
     if int(info["maxmemory"]) and info["maxmemory_policy"] != "noeviction":
         log.warning(
             "Redis evicts keys (%s) and so could drop jobs; set maxmemory-policy to noeviction",

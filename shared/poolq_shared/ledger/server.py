@@ -74,9 +74,9 @@ class Server:
         self._idle: list[Any] = []
         self.ended = ""  # Why the server is gone for good, if it is.
 
-    def info(self) -> dict[str, str]:
-        """The server's version and memory settings. It waits out no outage."""
-        (text,) = self.persist(lambda: self.exchange([("INFO",)]), patience=0)
+    def info(self, patience: float | None = 0) -> dict[str, str]:
+        """The server's version and memory settings. By default it waits out no outage."""
+        (text,) = self.persist(lambda: self.exchange([("INFO",)]), patience)
         lines = text.decode(errors="replace").splitlines()
         info = dict(line.split(":", 1) for line in lines if ":" in line)
         if int(info["redis_version"].split(".")[0]) < 7:
