@@ -28,7 +28,10 @@ def numbers(text: str) -> int | tuple[int, ...]:
 
 def _number(text: str) -> float:
     """An int if it is written as one: a float would round the largest 64-bit labels."""
-    return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    try:
+        return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number, such as -9999, 0.5 or nan") from None
 
 
 def _pad(text: str) -> object:
@@ -49,7 +52,7 @@ def together(*options: Decorator) -> Callable[[F], F]:
 
 
 pooling_options = together(
-    click.option("--mode", required=True, help=f"{', '.join(MODES)}."),
+    click.option("--mode", help=f"{', '.join(MODES)}."),
     click.option("--kernel", type=numbers, metavar="N[,N...]", help="The window's size."),
     click.option("--stride", type=numbers, metavar="N[,N...]", help="Default: the kernel."),
     click.option(
@@ -125,9 +128,19 @@ def as_usage_error() -> Iterator[None]:
         raise click.UsageError(printable(error)) from error
 
 
-def settings_from(flags: dict[str, Any]) -> tuple[Pooling, ModelConfig]:
-    def given(kind: Any) -> dict[str, Any]:
-        return {f.name: flags[f.name] for f in fields(kind) if flags.get(f.name) is not None}
+def given(kind: type[Pooling | ModelConfig], flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that set a field of `kind`."""
+    return {f.name: flags[f.name] for f in fields(kind) if flags.get(f.name) is not None}
 
+
+def config_from(flags: dict[str, Any]) -> ModelConfig:
     with as_usage_error():
-        return Pooling(**given(Pooling)), ModelConfig(**given(ModelConfig))
+        return ModelConfig(**given(ModelConfig, flags))
+
+
+def settings_from(flags: dict[str, Any]) -> tuple[Pooling, ModelConfig]:
+    # Click cannot require it, since a manifest's rows may give it instead.
+    if flags.get("mode") is None:
+        raise click.UsageError(f"Missing option '--mode': give one of {', '.join(MODES)}.")
+    with as_usage_error():
+        return Pooling(**given(Pooling, flags)), config_from(flags)
