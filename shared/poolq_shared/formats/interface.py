@@ -1,35 +1,68 @@
 """What each file format provides."""
 
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
+from poolq_shared.boxes import Box, Shape
 from poolq_shared.dtypes import Array, DType
-from poolq_shared.errors import NotFound, ParameterMismatch
+from poolq_shared.errors import NetworkNotRead, NotFound, ParameterMismatch, Unsupported
+from poolq_shared.meaning import Meaning
+
+# What an output and its indices are called, in a file that holds several arrays.
+ARRAY_NAMES = ("output", "indices")
+# The most that deflate can shrink anything.
+DEFLATE_RATIO = 1032
 
 
 class Source(NamedTuple):
-    """An array in a file, known from its header alone."""
+    """An array, known from its header alone."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: DType
-    layout: str | None  # The file's own axes, where it names them.
-    read: Callable[[], Array]
+    # Takes memory for the box and a few chunks. The result may be read-only, and in any order.
+    read: Callable[[Box], Array]
+    meaning: Meaning = Meaning()
+    # Reading part of such a block costs as much as reading all of it. None: plain C order.
+    chunks: Shape | None = None
+
+
+class Plane(NamedTuple):
+    """One array of an output that is filled box by box."""
+
+    shape: Shape
+    dtype: DType
+    chunks: Shape
+    meaning: Meaning
+
+
+class Canvas(Protocol):
+    """Processes on many hosts may write to it at once, in boxes that share no chunk."""
+
+    def read(self, box: Box) -> Array: ...
+
+    def write(self, box: Box, array: Array) -> None: ...
+
+
+class Request(NamedTuple):
+    """What is asked of a file's reader."""
+
+    key: str | None
+    labels: bool  # Whether a palette's numbers are wanted, and not its colours.
+    on_close: Callable[[Callable[[], object]], None]  # Takes what to call before the file closes.
+
+
+class Reader(Protocol):
+    def open_source(self, file: BinaryIO, request: Request) -> Source:
+        """Reads the header of a seekable file, and opens no other file."""
 
 
 class Format(Protocol):
-    def open_source(self, file: BinaryIO, key: str | None) -> Source:
-        """Reads the header, and refuses one that the file's size belies.
-
-        `key` picks among several arrays. A format that holds only one ignores it.
-        """
-
-    def check(
-        self, suffix: str, shape: tuple[int, ...], dtypes: Sequence[DType], layout: str | None
-    ) -> None:
+    def check(self, suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
         """Raises unless a file can hold arrays of this shape and these types unchanged."""
 
-    def write(self, file: BinaryIO, suffix: str, arrays: Sequence[Array]) -> None:
-        """Writes arrays that passed `check`."""
+    def write(self, path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+        """Writes arrays that passed `check`. They may be memory maps larger than memory."""
 
 
 def choose_key(key: str | None, names: Collection[str]) -> str:
@@ -44,3 +77,27 @@ def choose_key(key: str | None, names: Collection[str]) -> str:
             f"the file holds several arrays; set key (--key) to one of {listed}"
         )
     return next(iter(names))
+
+
+def require_bytes(stated: int, present: int, ratio: int = 1) -> None:
+    """Refuses a header that states more than the file can hold, when compressed `ratio` to 1."""
+    if stated > present * ratio:
+        raise NetworkNotRead(
+            f"the file is truncated or damaged: its header states {stated:,} bytes, "
+            f"and it has {present:,}"
+        )
+
+
+def refuse_bfloat16(suffix: str, dtype: DType) -> None:
+    if dtype.kind == "V":  # No other supported type is foreign to NumPy.
+        raise Unsupported(
+            f"a {suffix} file cannot name the type bfloat16; "
+            "write it to .safetensors, or convert the input to float32"
+        )
+
+
+def missing_extra(what: str, library: str | None) -> Unsupported:
+    return Unsupported(
+        f"{what} need {library}; "
+        'install poolq with its formats extra, as in: pip install ".[formats]"'
+    )

@@ -1,54 +1,122 @@
-"""NumPy's `.npy` files."""
+"""NumPy's `.npy` files, which also stage the outputs of other formats while they are filled."""
 
+import functools
+import io
 import math
-import os
 from collections.abc import Sequence
-from typing import IO, BinaryIO
+from pathlib import Path
+from typing import IO, BinaryIO, NamedTuple
 
-import numpy as np
 from numpy.lib import format as npy
 
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.boxes import Box, Shape, slices
+from poolq_shared.dtypes import DTYPES, Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats.interface import Source
+from poolq_shared.formats import raw
+from poolq_shared.formats.interface import (
+    Canvas,
+    Plane,
+    Request,
+    Source,
+    refuse_bfloat16,
+    require_bytes,
+)
+from poolq_shared.meaning import Meaning
+
+# NumPy's own limit, checked here before that much is read.
+_MAX_HEADER_BYTES = 10_000
+# NumPy takes longer over a header than over 100 KB of data, and a batch has few distinct ones.
+_CACHED_HEADERS = 1024
+_NO_MEANING = Meaning()
 
 
-def open_source(file: BinaryIO, key: str | None) -> Source:
-    start = file.tell()
-    end = file.seek(0, os.SEEK_END)
-    file.seek(start)
-    return open_member(file, end)
+def open_source(file: BinaryIO, request: Request) -> Source:
+    return open_member(file, raw.size_of(file))
 
 
 def open_member(file: IO[bytes], end: int) -> Source:
     """Opens an array that starts at the file's position, and must stop by `end`."""
-    start = file.tell()
-    major, _ = npy.read_magic(file)
-    read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
-    if dtype.hasobject:
-        raise Unsupported("it holds pickled objects, which poolq never loads; save plain numbers")
-    stated, present = math.prod(shape) * dtype.itemsize, end - file.tell()
-    if stated > present or min(shape, default=0) < 0:
-        raise NetworkNotRead(
-            f"the file is truncated: its header states {stated:,} bytes, and it has {present:,}"
-        )
-
-    def read() -> Array:
-        file.seek(start)
-        return npy.read_array(file, allow_pickle=False)
-
-    return Source(shape, dtype, None, read)
+    shape, fortran, dtype = _read_header(file)
+    offset = file.tell()
+    require_bytes(math.prod(shape) * dtype.itemsize, end - offset)
+    read = functools.partial(raw.read_box, file, offset, shape, dtype, fortran=fortran)
+    return Source(shape, dtype, read, _NO_MEANING, (*shape[:-1], 1) if fortran else None)
 
 
-def check(suffix: str, shape: tuple[int, ...], dtypes: Sequence[DType], layout: str | None) -> None:
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
     if len(dtypes) > 1:
         raise Unsupported("a .npy file holds one array; write the output and its indices to .npz")
-    if dtypes[0].name == "bfloat16":
-        raise Unsupported(
-            f"a {suffix} file cannot name the type bfloat16; convert the input to float32"
-        )
+    refuse_bfloat16(suffix, dtypes[0])
 
 
-def write(file: BinaryIO, suffix: str, arrays: Sequence[Array]) -> None:
-    np.save(file, arrays[0], allow_pickle=False)
+def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+    with path.open("wb") as file:
+        write_member(file, arrays[0])
+
+
+def write_member(file: IO[bytes], array: Array) -> None:
+    file.write(_header(array.shape, array.dtype))
+    for box in raw.slabs(array.shape, array.itemsize):
+        file.write(raw.bytes_of(array[slices(box)]))
+
+
+def create(path: Path, plane: Plane) -> None:
+    """Makes a file of zeros, which takes no room on disk until it is written to."""
+    with path.open("wb") as file:
+        length = file.write(_header(plane.shape, plane.dtype))
+        file.truncate(length + math.prod(plane.shape) * plane.dtype.itemsize)
+
+
+def open_canvas(file: BinaryIO) -> Canvas:
+    """Opens a file that `create` made. The canvas lasts as long as the file is open."""
+    file.seek(0)
+    shape, _, dtype = _read_header(file)
+    # A header can say of bfloat16 only that it is two opaque bytes.
+    return _Canvas(file, file.tell(), shape, DTYPES["bfloat16"] if dtype.kind == "V" else dtype)
+
+
+class _Canvas(NamedTuple):
+    file: BinaryIO
+    offset: int
+    shape: Shape
+    dtype: DType
+
+    def read(self, box: Box) -> Array:
+        return raw.read_box(self.file, self.offset, self.shape, self.dtype, box)
+
+    def write(self, box: Box, array: Array) -> None:
+        array = array.astype(self.dtype, casting="safe", copy=False)
+        raw.write_box(self.file.fileno(), self.offset, self.shape, box, array)
+
+
+def _read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
+    magic = file.read(npy.MAGIC_LEN)
+    if not magic.startswith(npy.MAGIC_PREFIX):
+        raise NetworkNotRead("it is not a NumPy array")
+    counter = file.read(2 if magic[-2] == 1 else 4)
+    length = int.from_bytes(counter, "little")
+    if length > _MAX_HEADER_BYTES:
+        raise NetworkNotRead(f"the file is damaged: it states a header of {length:,} bytes")
+    text = file.read(length)
+    if not text or len(text) < length:
+        raise NetworkNotRead("the file is truncated inside its header")
+    return _parse(magic[-2], counter + text)
+
+
+@functools.lru_cache(_CACHED_HEADERS)
+def _parse(version: int, header: bytes) -> tuple[Shape, bool, DType]:
+    parse = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0
+    shape, fortran, dtype = parse(io.BytesIO(header))
+    if dtype.hasobject:
+        raise Unsupported("it holds pickled objects, which poolq never loads; save plain numbers")
+    if min(shape, default=0) < 0:
+        raise NetworkNotRead(f"the file is damaged: its header states shape {shape}")
+    return shape, fortran and len(shape) > 1 and 0 not in shape, dtype
+
+
+@functools.lru_cache(_CACHED_HEADERS)
+def _header(shape: Shape, dtype: DType) -> bytes:
+    buffer = io.BytesIO()
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": tuple(map(int, shape))}
+    npy.write_array_header_1_0(buffer, fields)
+    return buffer.getvalue()

@@ -1,27 +1,77 @@
-"""NumPy's `.npz` archives. poolq writes `output`, and `indices` if they are saved."""
+"""NumPy's `.npz` archives."""
 
+import struct
+import zlib
 from collections.abc import Sequence
-from typing import Any, BinaryIO
-from zipfile import ZipFile
+from pathlib import Path
+from typing import BinaryIO
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
-import numpy as np
-
+from poolq_shared.boxes import Box, Shape, whole
 from poolq_shared.dtypes import Array, DType
-from poolq_shared.formats import npy
-from poolq_shared.formats.interface import Source, choose_key
+from poolq_shared.errors import NetworkNotRead
+from poolq_shared.formats import npy, raw
+from poolq_shared.formats.interface import (
+    ARRAY_NAMES,
+    DEFLATE_RATIO,
+    Request,
+    Source,
+    choose_key,
+    refuse_bfloat16,
+    require_bytes,
+)
+from poolq_shared.meaning import Meaning
+
+# A member's local header, which ends with the lengths of the two fields that follow it.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-def open_source(file: BinaryIO, key: str | None) -> Source:
+def open_source(file: BinaryIO, request: Request) -> Source:
     archive = ZipFile(file)
-    members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-    member = members[choose_key(key, members)]
-    return npy.open_member(archive.open(member), member.file_size)
+    members = {
+        info.filename.removesuffix(".npy"): info
+        for info in archive.infolist()
+        if info.filename.endswith(".npy")
+    }
+    member = members[choose_key(request.key, members)]
+    require_bytes(member.compress_size, raw.size_of(file) - member.header_offset)
+    stream = archive.open(member)  # This also refuses a member that is encrypted or misplaced.
+    request.on_close(stream.close)
+    if member.compress_type == ZIP_STORED:
+        return _open_stored(file, member)
+    ratio = DEFLATE_RATIO if member.compress_type == ZIP_DEFLATED else DEFLATE_RATIO**2
+    require_bytes(member.file_size, member.compress_size, ratio)
+    # A box takes little memory, but is reached only by inflating all that comes before it.
+    source = npy.open_member(stream, member.file_size)
+    return source._replace(chunks=source.shape)
 
 
-def check(suffix: str, shape: tuple[int, ...], dtypes: Sequence[DType], layout: str | None) -> None:
-    npy.check(suffix, shape, dtypes[:1], layout)
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+    refuse_bfloat16(suffix, dtypes[0])
 
 
-def write(file: BinaryIO, suffix: str, arrays: Sequence[Array]) -> None:
-    named: dict[str, Any] = dict(zip(("output", "indices"), arrays, strict=False))
-    np.savez(file, **named)
+def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+    with ZipFile(path, "w") as archive:
+        for name, array in zip(ARRAY_NAMES, arrays, strict=False):
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_member(member, array)
+
+
+def _open_stored(file: BinaryIO, member: ZipInfo) -> Source:
+    file.seek(member.header_offset)
+    skipped = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+    start = file.seek(file.tell() + skipped)
+    source = npy.open_member(file, start + member.compress_size)
+    header_length = file.tell() - start
+    file.seek(start)
+    header_crc = zlib.crc32(file.read(header_length))
+
+    def read(box: Box) -> Array:
+        array = source.read(box)
+        if box == whole(source.shape):  # Only then can the archive's checksum be compared.
+            data = raw.bytes_of(array.T if source.chunks else array)
+            if zlib.crc32(data, header_crc) != member.CRC:
+                raise NetworkNotRead(f"the file is damaged: {member.filename} fails its checksum")
+        return array
+
+    return source._replace(read=read)

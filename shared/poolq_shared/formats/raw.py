@@ -1,0 +1,135 @@
+"""Boxes of an array whose bytes lie uncompressed in a file."""
+
+import io
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+from poolq_shared.boxes import Box, Shape, cut, shape_of, whole
+from poolq_shared.dtypes import Array, DType
+from poolq_shared.errors import NetworkNotRead
+
+# Up to here a copy costs less than a map, and holds no descriptor open.
+_MAX_COPY_BYTES = 4 << 20
+# A longer range may not fit in memory, and would evict its own start while it is fetched.
+_MAX_POPULATE_BYTES = 1 << 30
+# What a writer copies at a time out of an array that may be larger than memory.
+_SLAB_BYTES = 32 << 20
+
+
+def read_box(
+    file: IO[bytes], offset: int, shape: Shape, dtype: DType, box: Box, fortran: bool = False
+) -> Array:
+    """A copy of a small box, or a read-only map of a large one. Either outlives the file."""
+    if fortran:
+        return read_box(file, offset, shape[::-1], dtype, box[::-1]).T
+    sizes, strides, start, span = _locate(offset, shape, dtype, box)
+    wanted = math.prod(sizes) * dtype.itemsize
+    if not wanted:
+        return np.empty(sizes, dtype)
+    descriptor = descriptor_of(file)
+    if descriptor is not None and span > _MAX_COPY_BYTES:
+        populate = span <= min(2 * wanted, _MAX_POPULATE_BYTES)
+        view = np.ndarray(sizes, dtype, _map(descriptor, start, span, populate), 0, strides)
+        # Compiled kernels assume aligned elements, which an archive does not promise.
+        return view if wanted > _MAX_COPY_BYTES and view.flags.aligned else view.copy()
+    if span == wanted or span <= _MAX_COPY_BYTES:
+        view = np.ndarray(sizes, dtype, _copy(file, descriptor, start, span), 0, strides)
+        return view if span == wanted else view.copy()
+    # A stream cannot be mapped, so it is read in halves, front to back, to bound the memory.
+    axis = next(axis for axis, size in enumerate(sizes) if size > 1)
+    halves = cut(box, (*sizes[:axis], (sizes[axis] + 1) // 2, *sizes[axis + 1 :]))
+    return np.concatenate([read_box(file, offset, shape, dtype, half) for half in halves], axis)
+
+
+def write_box(descriptor: int, offset: int, shape: Shape, box: Box, array: Array) -> None:
+    """Writes only the box's own bytes. A map would write whole pages, which other hosts share."""
+    sizes, strides, start, _ = _locate(offset, shape, array.dtype, box)
+    if array.shape != sizes:
+        raise ValueError(f"an array of shape {array.shape} does not fill the box {box}")
+    if not array.size:
+        return
+    # The box is contiguous in the file from the last axis that it does not fill.
+    split = max((axis for axis, size in enumerate(sizes) if size < shape[axis]), default=0)
+    starts = np.array([start], np.int64)
+    for size, stride in zip(sizes[:split], strides, strict=False):
+        starts = np.add.outer(starts, np.arange(size) * stride).ravel()
+    data, length = bytes_of(array), array.nbytes // len(starts)
+    for number, position in enumerate(starts.tolist()):
+        run, done = data[number * length : (number + 1) * length], 0
+        while done < length:
+            done += os.pwrite(descriptor, run[done:], position + done)
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The array's bytes in C order, whatever its type, and without a copy if they lie so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def slabs(shape: Shape, itemsize: int, unit: Shape | None = None) -> Iterator[Box]:
+    """Boxes of a few tens of MB, made of whole `unit`s, that fill an array in C order."""
+    steps = list(unit or (1,) * len(shape))
+    for axis in reversed(range(len(shape))):
+        fitting = max(1, _SLAB_BYTES // (math.prod(steps) * itemsize))
+        steps[axis] = max(1, min(shape[axis], steps[axis] * fitting))
+        if steps[axis] < shape[axis]:
+            break
+    return cut(whole(shape), steps)
+
+
+def descriptor_of(file: IO[bytes]) -> int | None:
+    """None unless the descriptor has the file's own bytes, which that of `gzip.open` has not."""
+    inner = file.raw if isinstance(file, io.BufferedReader | io.BufferedRandom) else file
+    return inner.fileno() if isinstance(inner, io.FileIO) else None
+
+
+def size_of(file: IO[bytes]) -> int:
+    position = file.tell()
+    size = file.seek(0, os.SEEK_END)
+    file.seek(position)
+    return size
+
+
+def _locate(offset: int, shape: Shape, dtype: DType, box: Box) -> tuple[Shape, Shape, int, int]:
+    """A box's shape, its strides, its first byte, and the length from there to its end."""
+    strides: Shape = ()
+    stride = span = dtype.itemsize
+    for size, (start, stop) in zip(shape[::-1], box[::-1], strict=True):
+        if not 0 <= start <= stop <= size:
+            raise ValueError(f"the box {box} lies outside shape {shape}")
+        strides = (stride, *strides)
+        offset += start * stride
+        span += (stop - start - 1) * stride
+        stride *= size
+    return shape_of(box), strides, offset, span
+
+
+def _map(descriptor: int, start: int, length: int, populate: bool) -> memoryview:
+    if start + length > os.fstat(descriptor).st_size:
+        raise NetworkNotRead("the file is truncated")
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    flags = mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
+    mapped = mmap.mmap(descriptor, lead + length, flags, mmap.PROT_READ, offset=start - lead)
+    return memoryview(mapped)[lead:]
+
+
+def _copy(file: IO[bytes], descriptor: int | None, start: int, length: int) -> Array:
+    buffer = np.empty(length, np.uint8)
+    rest = buffer.data
+    if descriptor is None:
+        file.seek(start)
+    while rest:
+        if descriptor is None:
+            piece = file.read(min(len(rest), _MAX_COPY_BYTES))
+            count = len(piece)
+            rest[:count] = piece
+        else:
+            count = os.preadv(descriptor, [rest], start + length - len(rest))
+        if not count:
+            raise NetworkNotRead("the file is truncated")
+        rest = rest[count:]
+    return buffer

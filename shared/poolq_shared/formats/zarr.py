@@ -1,0 +1,162 @@
+"""Zarr folders, through zarr: versions 2 and 3 are read, and 3 is written."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import zarr
+from zarr.codecs import BloscCodec
+
+from poolq_shared.boxes import Box, Shape, shape_of, slices
+from poolq_shared.dtypes import Array, DType
+from poolq_shared.errors import NetworkNotRead, Unsupported
+from poolq_shared.formats import axes, ome, raw, zarr_tree
+from poolq_shared.formats.interface import ARRAY_NAMES, Canvas, Plane, Source, refuse_bfloat16
+from poolq_shared.formats.zarr_store import Folder
+from poolq_shared.meaning import Meaning
+
+# Small enough for a viewer to fetch, and large enough to hide the cost of a file.
+_CHUNK_BYTES = 2 << 20
+# Where an array that was transposed for OME-Zarr notes the plane's axis behind each of its own.
+_ORDER = "poolq_axis_order"
+
+
+def open_folder(path: Path, key: str | None, within: Sequence[str] | None) -> Source:
+    folder = Folder(path, within, read_only=True)
+    name, meaning = zarr_tree.find(folder, key)
+    try:
+        array = zarr.open_array(folder, path=name, mode="r")
+    except FileNotFoundError as error:
+        raise NetworkNotRead(f"the array {name} is missing") from error
+    described = array.metadata.to_dict()
+    if any("pickle" in codec for codec in _codec_names(described)):
+        raise Unsupported("it holds pickled objects, which poolq never loads; save plain numbers")
+    if meaning is None:
+        names: Any = described.get("dimension_names") or array.attrs.get("_ARRAY_DIMENSIONS")
+        meaning = Meaning(axes.layout_of(names) if names and len(names) == array.ndim else None)
+    elif len(meaning.rulers) != array.ndim:
+        raise NetworkNotRead(
+            f"its OME-Zarr metadata names {len(meaning.rulers)} axes for shape {array.shape}"
+        )
+    if 0 in array.chunks and array.size:
+        raise NetworkNotRead(f"its metadata is damaged: it states chunks of {array.chunks}")
+    chunks = tuple(max(1, min(pair)) for pair in zip(array.chunks, array.shape, strict=True))
+    return Source(array.shape, array.dtype, lambda box: _read(array, box), meaning, chunks)
+
+
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+    refuse_bfloat16(suffix, dtypes[0])
+    if suffix == ".ome.zarr":
+        if len(dtypes) > 1:
+            raise Unsupported("OME-Zarr holds one image; write the output and its indices to .zarr")
+        ome.arrange(len(shape), meaning)
+
+
+def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+    planes = [Plane(each.shape, each.dtype, _chunks_for(each, meaning), meaning) for each in arrays]
+    create(path, suffix, planes, pyramid=False)
+    for number, (array, plane) in enumerate(zip(arrays, planes, strict=True)):
+        canvas = open_canvas(path, number)
+        for box in raw.slabs(array.shape, array.itemsize, plane.chunks):
+            canvas.write(box, array[slices(box)])
+
+
+def create(path: Path, suffix: str, planes: Sequence[Plane], *, pyramid: bool) -> None:
+    """Makes blank arrays in a new or empty folder: levels, or an output and perhaps its indices."""
+    path.mkdir(exist_ok=True)
+    folder = Folder(path)
+    if pyramid or suffix == ".ome.zarr":
+        levels = [ome.arrange(len(plane.shape), plane.meaning) for plane in planes]
+        _create_group(folder, ome.attributes_of([list(level.values()) for level in levels]))
+        for number, (plane, level) in enumerate(zip(planes, levels, strict=True)):
+            names = [ruler.name for ruler in level.values()]
+            _create_array(folder, str(number), plane, list(level), names)
+        return
+    if len(planes) > 1:
+        _create_group(folder, {})
+    for name, plane in zip(ARRAY_NAMES if len(planes) > 1 else [""], planes, strict=True):
+        layout, order = plane.meaning.layout, list(range(len(plane.shape)))
+        _create_array(folder, name, plane, order, axes.names_of(layout) if layout else None)
+
+
+def open_canvas(path: Path, number: int) -> Canvas:
+    """Opens a plane that `create` made. Boxes and arrays are in the plane's own order of axes."""
+    names = [str(number), *ARRAY_NAMES[number : number + 1], *([""] if number == 0 else [])]
+    name = next((name for name in names if (path / name / "zarr.json").is_file()), None)
+    if name is None:
+        raise FileNotFoundError(f"{path} has no array {number}")
+    array = zarr.open_array(Folder(path), path=name, mode="r+", zarr_format=3)
+    # Looking for blank chunks takes longer than compressing them.
+    array = array.with_config({"write_empty_chunks": True})
+    order: Any = array.attrs.get(_ORDER, range(array.ndim))
+    return _Canvas(array, tuple(order))
+
+
+class _Canvas(NamedTuple):
+    array: "zarr.Array[Any]"
+    order: tuple[int, ...]
+
+    def read(self, box: Box) -> Array:
+        stored = _read(self.array, tuple(box[axis] for axis in self.order))
+        return stored.transpose(np.argsort(self.order).tolist())
+
+    def write(self, box: Box, array: Array) -> None:
+        if array.shape != shape_of(box):
+            raise ValueError(f"an array of shape {array.shape} does not fill the box {box}")
+        stored = array.astype(self.array.dtype, casting="safe", copy=False).transpose(self.order)
+        if stored.size:
+            self.array[slices(tuple(box[axis] for axis in self.order))] = stored
+
+
+def _read(array: "zarr.Array[Any]", box: Box) -> Array:
+    if 0 in shape_of(box):
+        return np.empty(shape_of(box), array.dtype)
+    return np.asarray(array[slices(box)], array.dtype)
+
+
+def _create_group(folder: Folder, attributes: dict[str, Any]) -> None:
+    described = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    folder.write("zarr.json", json.dumps(described, indent=2).encode())
+
+
+def _create_array(
+    folder: Folder, name: str, plane: Plane, order: list[int], names: Sequence[str | None] | None
+) -> None:
+    zarr.create_array(
+        folder,
+        name=name or None,
+        shape=[int(plane.shape[axis]) for axis in order],
+        dtype=plane.dtype.newbyteorder("="),
+        chunks=tuple(max(1, int(plane.chunks[axis])) for axis in order),
+        # On noisy uint16 this writes eight times as fast as the default zstd, and is smaller.
+        compressors=BloscCodec(cname="lz4", clevel=5, shuffle="shuffle"),
+        dimension_names=names,
+        attributes={} if order == sorted(order) else {_ORDER: list(order)},
+        zarr_format=3,
+    )
+
+
+def _chunks_for(array: Array, meaning: Meaning) -> Shape:
+    """Halves the carried axes first, since a viewer shows one channel or time at once."""
+    letters = axes.in_zyx(meaning.layout, array.ndim)
+    chunks = [max(1, size) for size in array.shape]
+    while math.prod(chunks) * array.itemsize > _CHUNK_BYTES:
+        axis = max(
+            (axis for axis, size in enumerate(chunks) if size > 1),
+            key=lambda axis: (letters[axis] not in axes.SPATIAL, chunks[axis]),
+        )
+        chunks[axis] = 1 << (chunks[axis] - 1).bit_length() - 1
+    return tuple(chunks)
+
+
+def _codec_names(described: object) -> Iterator[str]:
+    """Codecs nest, as they do in a shard."""
+    if isinstance(described, dict):
+        yield from (str(described[field]) for field in ("id", "name") if field in described)
+        described = [value for field, value in described.items() if field != "attributes"]
+    if isinstance(described, list | tuple):
+        for part in described:
+            yield from _codec_names(part)

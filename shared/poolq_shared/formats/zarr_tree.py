@@ -1,0 +1,79 @@
+"""Finds the array that a key names among the groups of a Zarr folder."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from posixpath import join
+from typing import Any, NamedTuple
+
+from poolq_shared.errors import NetworkNotRead, NotFound
+from poolq_shared.formats import ome
+from poolq_shared.formats.interface import choose_key
+from poolq_shared.formats.zarr_store import Folder
+from poolq_shared.meaning import Meaning
+
+
+class _Node(NamedTuple):
+    is_array: bool
+    levels: dict[str, Meaning]  # By path, finest first, if the node is an OME-Zarr image.
+
+
+def find(folder: Folder, key: str | None) -> tuple[str, Meaning | None]:
+    """The array's path, and its meaning if it is a level of an OME-Zarr image."""
+    root = _node(folder, "")
+    if root and root.is_array:
+        return "", None
+    path = (key or "").strip("/")
+    if not path and not (root and root.levels):
+        path = choose_key(None, list(_arrays(folder, "", set())))
+    node = _node(folder, path)
+    if node and node.levels:
+        finest, meaning = next(iter(node.levels.items()))
+        return join(path, finest), meaning
+    for parent in Path(path).parents:
+        group = "/".join(parent.parts)
+        image, name = _node(folder, group), path[len(group) :].lstrip("/")
+        levels = list(image.levels.items()) if image else []
+        for level, meaning in levels:
+            if level == name:
+                return path, meaning
+        if node is None and name.isdecimal() and int(name) < len(levels):
+            level, meaning = levels[int(name)]
+            return join(group, level), meaning
+    if node and node.is_array:
+        return path, None
+    names = root.levels if root and root.levels else _arrays(folder, "", set())
+    listed = ", ".join(names) or "no array"
+    raise NotFound(f"there is no array called {key!r}; the folder holds {listed}")
+
+
+def _arrays(folder: Folder, path: str, seen: set[Path]) -> Iterator[str]:
+    """Every array below a group. An image's levels count as one."""
+    real = folder.locate(path).resolve()
+    if real in seen:  # Links can form a loop.
+        return
+    seen.add(real)
+    for name in sorted(child.name for child in real.iterdir() if child.is_dir()):
+        node = _node(folder, child := join(path, name))
+        if node and (node.is_array or node.levels):
+            yield child
+        elif node:
+            yield from _arrays(folder, child, seen)
+
+
+def _node(folder: Folder, path: str) -> _Node | None:
+    def document(name: str) -> Any:
+        text = folder.read(join(path, name))
+        try:
+            return None if text is None else json.loads(text)
+        except ValueError as error:
+            raise NetworkNotRead(f"{join(path, name)} is damaged: {error}") from error
+
+    if (described := document("zarr.json")) is not None:
+        is_array = described.get("node_type") == "array"
+        return _Node(is_array, {} if is_array else ome.levels(described.get("attributes") or {}))
+    if document(".zarray") is not None:
+        return _Node(True, {})
+    if document(".zgroup") is not None:
+        return _Node(False, ome.levels(document(".zattrs") or {}))
+    return None
