@@ -47,7 +47,7 @@ def read(tmp_path):
         "b.npy\t\tmax\t3\t\tno\n",
         ',input , id,mode,kernel,p,ceilMode,\n0, é a.npy ,007,gem, "2, 2" ,2.5,1.0,\n'
         "1,b.npy,,max,3,,,\n",
-        '{"input": "é a.npy", "id": "007", "mode": "gem", "kernel": [2, 2.0], "p": 2.5, '
+        '{"input": "é a.npy", "id": "007", "mode": "gem", "kernel": ["2", 2.0], "p": 2.5, '
         '"ceil_mode": true}\n\n{"path": "b.npy", "p": null, "pooling": {"mode": "max", '
         '"kernel": "3"}}',
     ],
@@ -70,6 +70,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(read, tmp_path, content)
         ('input,note\na.npy,"open\nb.npy,x\n', "line 2: .*close each quote"),
         ('input,note,kernel\na.npy,"x\ny",2\nb.npy,,2.5\n', "line 4: kernel: .*2.5"),
         ("input;time_limit\na.npy;1,000\n", "line 2: .*write 1000 or 1.000"),
+        ("input;time_limit\na.npy;1.200\n", "line 2: .*write 1200 or 1.2000"),
         ("input,kernal\na.npy,3\n", "line 1: .*'kernal'.*'kernel'"),
         ("input,mdoe\na.npy,min\n", "line 1: .*'mdoe'.*'mode'"),
         ("input,nireq,maxAsyncRequests\na.npy,1,2\n", "line 1: .*both give max_async_requests"),

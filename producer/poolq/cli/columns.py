@@ -91,7 +91,7 @@ def _misspelt(name: str) -> str | None:
     return _FIELDS[alike[0]] if alike else None
 
 
-def parse(field: str, cell: Any) -> Any:
+def parse(field: str, cell: Any, *, semicolons: bool = False) -> Any:
     """A cell as its field's value. `Pooling` and `ModelConfig` judge the value itself."""
     if field in TEXTS:
         if type(cell) not in (str, int) or "\0" in str(cell):
@@ -105,7 +105,7 @@ def parse(field: str, cell: Any) -> Any:
             return parse(field, list(ast.literal_eval(f"[{text[1:-1]}]")))
         except (ValueError, SyntaxError, TypeError):
             raise invalid(field, cell, "written as its flag is, with no brackets") from None
-    text = _with_point(field, text) if field in _FRACTIONS else _without_zeros(text)
+    text = _with_point(field, text, semicolons) if field in _FRACTIONS else _without_zeros(text)
     try:
         return _FLAGS[field].type.convert(text, None, None)
     except click.BadParameter as error:
@@ -123,7 +123,9 @@ def spell(value: object) -> str:
 
 
 def _whole(value: Any) -> Any:
-    """A table with blanks holds its whole numbers as floats."""
+    """A table with blanks holds its whole numbers as floats, and some hold them as text."""
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,20}", value):
+        return int(value)
     if isinstance(value, list | tuple):
         return tuple(map(_whole, value))
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -134,11 +136,12 @@ def _without_zeros(text: str) -> str:
     return re.sub(r"(?<=\d)\.00?(?!\d)", "", text)
 
 
-def _with_point(field: str, text: str) -> str:
+def _with_point(field: str, text: str, semicolons: bool) -> str:
     """These fields hold one number, so a comma in them is decimal, unless it may mark thousands."""
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
+    # Where spreadsheets separate cells by semicolons, a point may mark thousands too.
+    found = re.fullmatch(r"([+-]?[1-9]\d{0,2})([,.])(\d{3})", text)
+    if found and (found[2] == "," or semicolons):
         raise ParameterMismatch(
-            f"{field} {text!r} is ambiguous; "
-            f"write {text.replace(',', '')} or {text.replace(',', '.')}"
+            f"{field} {text!r} is ambiguous; write {found[1]}{found[3]} or {found[1]}.{found[3]}0"
         )
     return text.replace(",", ".") if re.fullmatch(r"[+-]?\d+,\d+([eE][+-]?\d+)?", text) else text

@@ -33,7 +33,7 @@ def read(path: Path, flags: dict[str, Any], like: Order) -> list[Order]:
         unused |= {name: None for name, field in zip(row.names, found, strict=True) if not field}
         with sheet.at_line(path, row.line):
             values = {
-                field: columns.parse(field, cell)
+                field: columns.parse(field, cell, semicolons=row.semicolons)
                 for field, cell in zip(found, row.cells, strict=True)
                 if field and cell not in (None, "")
             }

@@ -27,6 +27,7 @@ class Row(NamedTuple):
     names: tuple[str, ...]
     cells: Sequence[Any]
     names_line: int
+    semicolons: bool = False
 
 
 class _Object(list[tuple[str, Any]]):
@@ -115,7 +116,8 @@ def _csv_rows(path: Path, lines: list[str]) -> Iterator[Row]:
                 f"cells for {len(names)} columns; remove the extra ones, or put quotes around a "
                 f'value that holds {delimiter!r}, as in "2,2,2"'
             )
-        yield Row(number, names, (cells + [""] * len(names))[: len(names)], start + 1)
+        cells = (cells + [""] * len(names))[: len(names)]
+        yield Row(number, names, cells, start + 1, semicolons=delimiter == ";")
 
 
 def _may_be_split(cells: list[str]) -> bool:
