@@ -6,10 +6,13 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from celery import Celery
+
+from benchmarks.peers.plain_numpy import tuned_gem
 
 _URL = "PLAIN_CELERY_URL"
 SERIALIZERS = ("pickle", "json")
@@ -43,7 +46,11 @@ def _make_app(url: str, serializer: str, queue: str) -> Celery:
     def pool(x: Any) -> Any:
         return max2(x) if serializer == "pickle" else _to_json(max2(_from_json(x)))
 
+    def gem(path: str) -> Any:
+        return tuned_gem(path) if serializer == "pickle" else _to_json(tuned_gem(path))
+
     made.task(pool, name="pool", shared=False)
+    made.task(gem, name="gem", shared=False)
     return made
 
 
@@ -66,6 +73,27 @@ def plain_celery(url: str, serializer: str, pool: str, slots: int) -> Iterator[A
                 result.forget()
         return outputs
 
+    with _worker(settings, pool, slots):
+        yield run
+
+
+@contextmanager
+def plain_celery_gem(url: str, serializer: str, pool: str, slots: int) -> Iterator[Any]:
+    """Starts a worker that opens the files itself, and gives a function that stacks their GeM."""
+    settings = (url, serializer, f"gem-{serializer}-{pool}")
+    task = _make_app(*settings).tasks["gem"]
+    decode = _from_json if serializer == "json" else np.asarray
+
+    def run(paths: list[Path], out: Path) -> None:
+        pending = [task.delay(str(path)) for path in paths]
+        np.save(out, [decode(result.get(timeout=600)) for result in pending])
+
+    with _worker(settings, pool, slots):
+        yield run
+
+
+@contextmanager
+def _worker(settings: tuple[str, str, str], pool: str, slots: int) -> Iterator[None]:
     flags = f"-A {__name__}:app worker -P {pool} -c {slots} --without-gossip --without-mingle"
     with subprocess.Popen(
         [sys.executable, "-m", "celery", *flags.split(), "--without-heartbeat"],
@@ -74,6 +102,6 @@ def plain_celery(url: str, serializer: str, pool: str, slots: int) -> Iterator[A
         stderr=subprocess.DEVNULL,
     ) as worker:
         try:
-            yield run
+            yield
         finally:
             worker.terminate()
