@@ -1,0 +1,77 @@
+"""The scripts in examples/, and the commands that they print, give the right values."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import zarr
+from PIL import Image
+
+from tests.processes import ROOT, cli
+
+
+def run_example(name, folder):
+    """Returns the arguments of the command that it says is equivalent."""
+    command = [sys.executable, ROOT / "examples" / name, folder]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    program, *arguments = shlex.split(done.stdout.splitlines()[-1])
+    assert program == "poolq"
+    return arguments
+
+
+def halve(x):
+    padded = np.pad(x.astype(float), [(0, size % 2) for size in x.shape], constant_values=np.nan)
+    windows = padded.reshape([n for size in padded.shape for n in (size // 2, 2)])
+    return np.rint(np.nanmean(windows, axis=(1, 3, 5))).astype(x.dtype)
+
+
+def test_the_pyramid_example_halves_the_cell_three_times(tmp_path):
+    folder = tmp_path / "my results"
+    arguments = run_example("pyramid.py", folder)
+    levels = [zarr.open_array(folder / "cell.zarr", mode="r")[:]]
+    assert np.array_equal(levels[0][10] / 256, Image.open(ROOT / "examples/cell.png"))
+    for _ in range(3):
+        levels.append(halve(levels[-1]))
+    assert levels[-1].shape == (3, 83, 69)
+
+    def check():
+        pyramid = zarr.open_group(folder / "cell.ome.zarr", mode="r", zarr_format=3)
+        (scales,) = pyramid.attrs["ome"]["multiscales"]
+        assert [axis["name"] for axis in scales["axes"]] == ["z", "y", "x"]
+        assert [dataset["path"] for dataset in scales["datasets"]] == ["0", "1", "2", "3"]
+        for number, level in enumerate(levels):
+            np.testing.assert_array_equal(pyramid[str(number)][:], level, strict=True)
+
+    check()
+    shutil.rmtree(folder / "cell.ome.zarr")
+    done = cli(*arguments)
+    assert done.returncode == 0, done.stderr
+    check()
+
+
+def test_the_embeddings_example_stacks_a_gem_row_for_each_slide(tmp_path):
+    folder = tmp_path / "my results"
+    arguments = run_example("embeddings.py", folder)
+    paths, features = [folder / f"slides/slide-{number}.h5" for number in range(8)], []
+    for path in paths:
+        with h5py.File(path) as slide:
+            features.append(slide["features"][:].astype(float))
+    assert len({len(x) for x in features}) > 1
+    expected = [np.cbrt((x.clip(1e-6) ** 3).mean(axis=0)) for x in features]
+
+    def check():
+        matrix = np.load(folder / "embeddings.npy")
+        assert (matrix.shape, matrix.dtype) == ((8, 6), np.float32)
+        np.testing.assert_allclose(matrix, expected, rtol=1e-5)
+        assert (folder / "embeddings.ids.txt").read_text().splitlines() == list(map(str, paths))
+
+    check()
+    for name in ("embeddings.npy", "embeddings.ids.txt"):
+        (folder / name).unlink()
+    done = cli(*arguments)
+    assert done.returncode == 0, done.stderr
+    check()
