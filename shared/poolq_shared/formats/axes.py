@@ -10,7 +10,11 @@ _AS_ZYX = str.maketrans("DHW", SPATIAL)
 _LETTERS = {
     **{letter.lower(): letter for letter in "NTCZYX"},
     **dict.fromkeys(("channel", "channels", "band", "bands"), "C"),
-    **{"batch": "N", "time": "T", "depth": "Z", "height": "Y", "width": "X"},
+    "batch": "N",
+    "time": "T",
+    "depth": "Z",
+    "height": "Y",
+    "width": "X",
 }
 
 

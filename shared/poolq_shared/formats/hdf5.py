@@ -1,34 +1,104 @@
-"""HDF5 files, through h5py. poolq writes `output`, and `indices` if they are saved."""
+"""HDF5 files, through h5py."""
 
+import functools
 from collections.abc import Sequence
-from typing import BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import h5py
+import numpy as np
 
+from poolq_shared.boxes import Box, Shape, slices
 from poolq_shared.dtypes import Array, DType
 from poolq_shared.errors import Unsupported
-from poolq_shared.formats import npy
-from poolq_shared.formats.interface import Source, choose_key
+from poolq_shared.formats import raw
+from poolq_shared.formats.interface import (
+    ARRAY_NAMES,
+    Request,
+    Source,
+    choose_key,
+    refuse_bfloat16,
+)
+from poolq_shared.meaning import Meaning
+
+_MAX_SOFT_LINKS = 16  # HDF5's own limit, which ends a loop.
 
 
-def open_source(file: BinaryIO, key: str | None) -> Source:
+def open_source(file: BinaryIO, request: Request) -> Source:
     root = h5py.File(file, "r")
+    request.on_close(root.close)
+    dataset = _follow(root, request.key) if request.key else None
+    if not isinstance(dataset, h5py.Dataset):
+        dataset = root[choose_key(request.key, _names(root))]
+    if dataset.external or dataset.is_virtual:
+        raise _elsewhere(dataset.name)
+    shape, dtype = dataset.shape, dataset.dtype
+    if shape is None:
+        raise Unsupported(f"{dataset.name} is an empty dataset, with no shape")
+    offset = _plain_offset(dataset)
+    if offset is not None:
+        return Source(shape, dtype, functools.partial(raw.read_box, file, offset, shape, dtype))
+
+    def read(box: Box) -> Array:
+        return np.asarray(dataset[slices(box)], dtype)
+
+    chunks = dataset.chunks and tuple(
+        max(1, min(pair)) for pair in zip(dataset.chunks, shape, strict=True)
+    )
+    return Source(shape, dtype, read, chunks=chunks)
+
+
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+    refuse_bfloat16(suffix, dtypes[0])
+
+
+def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+    # Through a file of Python's, HDF5 takes no lock, which many network file systems refuse.
+    with path.open("w+b") as file, h5py.File(file, "w") as root:
+        for name, array in zip(ARRAY_NAMES, arrays, strict=False):
+            dataset = root.create_dataset(name, array.shape, array.dtype, track_times=False)
+            for box in raw.slabs(array.shape, array.itemsize):
+                dataset[slices(box)] = array[slices(box)]
+
+
+def _follow(root: Any, key: str) -> Any:
+    """What a key names, or None. It goes link by link, since HDF5 would follow one to any file."""
+    item, names, soft_links = root, key.split("/"), 0
+    while names:
+        name = names.pop(0)
+        if name in ("", "."):
+            continue
+        link = item.get(name, getlink=True) if isinstance(item, h5py.Group) else None
+        if isinstance(link, h5py.ExternalLink):
+            raise _elsewhere(key)
+        if isinstance(link, h5py.HardLink):
+            item = item[name]
+        elif link is None or (soft_links := soft_links + 1) > _MAX_SOFT_LINKS:
+            return None
+        else:
+            item = root if link.path.startswith("/") else item
+            names[:0] = link.path.split("/")
+    return item
+
+
+def _names(root: Any) -> list[str]:
     names: list[str] = []
     # This follows no link, so no other file is opened.
     root.visititems(
         lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None
     )
-    dataset = root[choose_key(key and key.lstrip("/"), names)]
-    if dataset.external or dataset.is_virtual:
-        raise Unsupported(f"{dataset.name} lies in other files; pool those, or copy it into one")
-    return Source(dataset.shape or (), dataset.dtype, None, lambda: dataset[...])
+    return names
 
 
-def check(suffix: str, shape: tuple[int, ...], dtypes: Sequence[DType], layout: str | None) -> None:
-    npy.check(suffix, shape, dtypes[:1], layout)
+def _plain_offset(dataset: Any) -> int | None:
+    """Where the dataset starts, if it lies in the file just as NumPy would hold it."""
+    is_plain = (
+        dataset.dtype.kind in "iuf"
+        and dataset.id.get_storage_size() == dataset.nbytes
+        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+    )
+    return dataset.id.get_offset() if is_plain else None
 
 
-def write(file: BinaryIO, suffix: str, arrays: Sequence[Array]) -> None:
-    with h5py.File(file, "w") as root:
-        for name, array in zip(("output", "indices"), arrays, strict=False):
-            root.create_dataset(name, data=array, track_times=False)
+def _elsewhere(name: str) -> Unsupported:
+    return Unsupported(f"{name} lies in other files; pool those, or copy it into one")

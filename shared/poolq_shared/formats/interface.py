@@ -1,10 +1,11 @@
 """What each file format provides."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
-from poolq_shared.boxes import Box, Shape
+from poolq_shared.boxes import Box, Shape, slices
 from poolq_shared.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, NotFound, ParameterMismatch, Unsupported
 from poolq_shared.meaning import Meaning
@@ -63,6 +64,14 @@ class Format(Protocol):
 
     def write(self, path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
         """Writes arrays that passed `check`. They may be memory maps larger than memory."""
+
+
+def decoded_whole(
+    shape: Shape, dtype: DType, decode: Callable[[], Array], meaning: Meaning
+) -> Source:
+    """A source that can only be decoded whole, which it is once, on the first read."""
+    once = functools.cache(decode)
+    return Source(shape, dtype, lambda box: once()[slices(box)], meaning, shape)
 
 
 def choose_key(key: str | None, names: Collection[str]) -> str:

@@ -1,10 +1,14 @@
 """NumPy's `.npz` archives."""
 
+import functools
+import io
+import shutil
 import struct
+import tempfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
 from poolq_shared.boxes import Box, Shape, whole
@@ -24,6 +28,8 @@ from poolq_shared.meaning import Meaning
 
 # A member's local header, which ends with the lengths of the two fields that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")
+# A larger member is inflated to a temporary file, so that its boxes take bounded memory.
+_MAX_INFLATED_BYTES = 64 << 20
 
 
 def open_source(file: BinaryIO, request: Request) -> Source:
@@ -41,9 +47,7 @@ def open_source(file: BinaryIO, request: Request) -> Source:
         return _open_stored(file, member)
     ratio = DEFLATE_RATIO if member.compress_type == ZIP_DEFLATED else DEFLATE_RATIO**2
     require_bytes(member.file_size, member.compress_size, ratio)
-    # A box takes little memory, but is reached only by inflating all that comes before it.
-    source = npy.open_member(stream, member.file_size)
-    return source._replace(chunks=source.shape)
+    return _open_compressed(stream, member.file_size, request)
 
 
 def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
@@ -75,3 +79,20 @@ def _open_stored(file: BinaryIO, member: ZipInfo) -> Source:
         return array
 
     return source._replace(read=read)
+
+
+def _open_compressed(stream: IO[bytes], size: int, request: Request) -> Source:
+    """A box is reached only by inflating all that comes before it, so that is done once."""
+    header = npy.open_member(stream, size)
+
+    @functools.cache
+    def inflated() -> Source:
+        copy = tempfile.TemporaryFile() if size > _MAX_INFLATED_BYTES else io.BytesIO()  # noqa: SIM115
+        request.on_close(copy.close)
+        stream.seek(0)
+        shutil.copyfileobj(stream, copy)
+        end = copy.tell()
+        copy.seek(0)
+        return npy.open_member(copy, end)
+
+    return header._replace(read=lambda box: inflated().read(box), chunks=header.shape)

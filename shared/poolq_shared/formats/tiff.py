@@ -1,56 +1,110 @@
-"""TIFF files, through tifffile: stacks, tiled files and BigTIFF."""
+"""TIFF files, through tifffile: stacks, tiled files, BigTIFF, ImageJ's and OME's."""
 
 import logging
 import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO
 
+import numpy as np
 import tifffile
 
+from poolq_shared.boxes import Box, Shape
 from poolq_shared.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats.interface import Source, choose_key
+from poolq_shared.formats import tiff_meaning, tiff_pages
+from poolq_shared.formats.axes import in_zyx
+from poolq_shared.formats.interface import Request, Source, choose_key, refuse_bfloat16
+from poolq_shared.meaning import UNNAMED, Meaning, Ruler
 
 _DAMAGE = re.compile("corrupted|missing|failed to read|failed to reshape")
+# These kinds of file may name others as parts of themselves, which could lie outside `--allow`.
+_ONE_FILE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
+_OME_AXES = re.compile("[TCZ]*YXS?")
 
 
-def open_source(file: BinaryIO, key: str | None) -> Source:
+def open_source(file: BinaryIO, request: Request) -> Source:
     with _refusing_damage():
-        # An OME file may name other files as parts of itself, which could lie outside `--allow`.
-        tiff = tifffile.TiffFile(file, name="input.tif", _multifile=False)
+        tiff = tifffile.TiffFile(file, name="input.tif", **_ONE_FILE)
+        request.on_close(tiff.close)
         names = [each.name for each in tiff.series]
+    if not names:
+        raise NetworkNotRead("the file is truncated or damaged: it has no page")
     if not all(names) or len(set(names)) < len(names):
         names = [str(number) for number in range(len(names))]
-    series = tiff.series[names.index(choose_key(key, names)) if len(names) != 1 else 0]
+    series = tiff.series[names.index(choose_key(request.key, names)) if len(names) > 1 else 0]
+    with _refusing_damage():
+        pages = tiff_pages.open_series(file, series)
 
-    def read() -> Array:
+    def read(box: Box) -> Array:
         with _refusing_damage():
-            return series.asarray()
+            return pages.read(box)
 
-    return Source(series.shape, series.dtype, _layout(series.axes), read)
+    source = pages._replace(read=read, meaning=tiff_meaning.meaning_of(tiff, series))
+    first = series.keyframe
+    if first.photometric != tifffile.PHOTOMETRIC.PALETTE or first.colormap is None:
+        return source
+    colours = tiff_meaning.colours_of(first.colormap)
+    if not request.labels:
+        return _coloured(source, colours)
+    palette = tiff_meaning.palette_of(colours)
+    return source._replace(meaning=Meaning(source.meaning.layout, source.meaning.rulers, palette))
 
 
-def check(suffix: str, shape: tuple[int, ...], dtypes: Sequence[DType], layout: str | None) -> None:
-    if len(dtypes) > 1 or dtypes[0].name == "bfloat16" or len(shape) < 2 or 0 in shape:
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+    refuse_bfloat16(suffix, dtypes[0])
+    if len(dtypes) > 1 or len(shape) < 2 or 0 in shape:
         raise Unsupported(
             f"a {suffix} file cannot hold {' and '.join(map(str, dtypes))} of shape {shape}; "
-            "write it to .npz, or convert bfloat16 to float32"
+            "write it to .npz"
+        )
+    dtype, axes = dtypes[0], _axes_of(shape, dtypes[0], meaning)
+    if suffix.startswith(".ome") and (
+        dtype.name in ("int64", "uint64", "float16") or not _OME_AXES.fullmatch(axes)
+    ):
+        raise Unsupported(
+            f"OME-TIFF cannot hold {dtype} in layout {meaning.layout}; write a plain .tif"
         )
 
 
-def write(file: BinaryIO, suffix: str, arrays: Sequence[Array]) -> None:
+def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
     (array,) = arrays
-    is_color = array.ndim == 3 and array.shape[2] in (3, 4) and array.dtype.kind != "b"
-    tifffile.imwrite(file, array, photometric="rgb" if is_color else "minisblack")
+    axes, is_ome = _axes_of(array.shape, array.dtype, meaning), suffix.startswith(".ome")
+    metadata = {} if UNNAMED in axes or not meaning.layout else {"axes": axes}
+    if is_ome:
+        metadata |= tiff_meaning.ome_fields(axes, meaning)
+    options: dict[str, Any] = {"photometric": "minisblack"}
+    if axes.endswith("YXS"):
+        options["planarconfig"] = "contig"
+        if array.shape[-1] in (3, 4):
+            options["photometric"] = "rgb"
+    elif meaning.palette and array.dtype.name in ("uint8", "uint16"):
+        colormap = tiff_meaning.colormap_of(meaning.palette, 256**array.itemsize)
+        options = {"photometric": "palette", "colormap": colormap}
+    tifffile.imwrite(path, array, ome=is_ome, metadata=metadata, **options)
 
 
-def _layout(axes: str) -> str | None:
-    """None for a stack that does not say whether it runs through depth, time or channels."""
-    if not set(axes) <= set("TCZYXS"):
-        return None
-    return axes if "C" in axes else axes.replace("S", "C")
+def _axes_of(shape: Shape, dtype: DType, meaning: Meaning) -> str:
+    """In tifffile's letters, where S is channels that lie together in each pixel."""
+    axes = in_zyx(meaning.layout, len(shape))
+    if axes.endswith("YXC") and "S" not in axes and shape[-1] > 1 and dtype.kind != "b":
+        return f"{axes[:-1]}S"
+    return axes
+
+
+def _coloured(numbers: Source, colours: Array) -> Source:
+    layout, rulers = numbers.meaning.layout, numbers.meaning.rulers
+    letter = "S" if layout and "C" in layout else "C"
+    ruler = Ruler("c", "channel") if letter == "C" else Ruler()
+    return Source(
+        (*numbers.shape, 3),
+        colours.dtype,
+        lambda box: np.take(colours[:, slice(*box[-1])], numbers.read(box[:-1]), axis=0),
+        Meaning(layout and layout + letter, rulers and (*rulers, ruler)),
+        numbers.chunks and (*numbers.chunks, 3),
+    )
 
 
 @contextmanager

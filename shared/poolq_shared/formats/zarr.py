@@ -27,6 +27,7 @@ _ORDER = "poolq_axis_order"
 def open_folder(path: Path, key: str | None, within: Sequence[str] | None) -> Source:
     folder = Folder(path, within, read_only=True)
     name, meaning = zarr_tree.find(folder, key)
+    folder.locate(name)  # zarr would quietly make an absolute path relative.
     try:
         array = zarr.open_array(folder, path=name, mode="r")
     except FileNotFoundError as error:
