@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.marks import FAULTY
+from tests.marks import FAULTY, SMALL
 from tests.processes import Fleet
 
 
@@ -75,3 +75,23 @@ def served(request, _served_fleets):
 @pytest.fixture
 def client(served):
     return served.client
+
+
+@pytest.fixture(scope="session", params=["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
+def small(request, tmp_path_factory):
+    """Two workers of little memory, which may open `small.data`."""
+    with Fleet() as fleet:
+        fleet.data = tmp_path_factory.mktemp("data")
+        flags = ("-d", request.param, *SMALL, "--allow", fleet.data)
+        for worker in [fleet.launch(*flags, env=FAULTY) for _ in range(2)]:
+            worker.await_ready(fleet.client)
+        yield fleet
+        fleet.assert_everything_expires()
+
+
+@pytest.fixture(params=["by path", "streamed"])
+def folder(request, small, tmp_path):
+    if request.param == "streamed":
+        return tmp_path
+    (small.data / tmp_path.name).mkdir()
+    return small.data / tmp_path.name

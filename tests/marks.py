@@ -8,6 +8,8 @@ import numpy as np
 import poolq
 
 SLEEP, HOLD_GIL, SEGFAULT, OUT_OF_MEMORY, BUG, MEET_ANOTHER, BREAK_CUDA = range(-9001, -9008, -1)
+OUT_OF_MEMORY_ABOVE = -9008
+SMALL = ("--memory", "1MB", "--nireq", 1)  # The flags of a worker for which most jobs are large.
 MAX2 = poolq.Pooling("max", 2)
 
 _path = [str(Path(__file__).parent / "faults"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]

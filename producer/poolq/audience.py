@@ -1,6 +1,7 @@
 """What a producer knows of the workers that may take a batch's jobs."""
 
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -8,7 +9,16 @@ from poolq_shared.access import is_allowed
 from poolq_shared.config import ModelConfig
 from poolq_shared.ledger.fleet import Worker, live_workers
 from poolq_shared.ledger.server import Server
+from poolq_shared.outputs import private
 from poolq_shared.routing import able_devices
+
+# Taken for granted while no worker is live. One with less cuts what it gets for itself.
+_UNKNOWN_MEMORY = 2**30
+
+
+def least_memory(workers: Iterable[Worker]) -> int:
+    """What a request may take on the smallest of them."""
+    return min((worker.memory for worker in workers), default=_UNKNOWN_MEMORY)
 
 
 class Audience:
@@ -27,6 +37,13 @@ class Audience:
     @property
     def slots(self) -> int:
         return sum(worker.slots for worker in self.workers)
+
+    @property
+    def memory(self) -> int:
+        return least_memory(self.workers)
+
+    def can_write(self, path: Path | None) -> bool:
+        return path is not None and self.can_open(path) and self.can_open(private(path, "work"))
 
     def can_open(self, path: Path | None) -> bool:
         """Whether the path may travel instead of the data: there are workers, and all allow it."""

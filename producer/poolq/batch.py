@@ -68,8 +68,11 @@ class Batch:
         """A new batch of the jobs that have failed so far, in order. Cancelled ones are left.
 
         An output that failed only to be written is written now, and is no part of the new batch.
+        A stack is finished first, and then gains the rows of the new batch.
         """
         self.wait(0)
+        if self._tracker.is_stack:
+            self.wait()
         self._tracker.write_files(range(len(self)), again=True)
         return Batch(self._session, resubmit_failed(self._session, self._tracker))
 
@@ -95,7 +98,7 @@ class Batch:
             return position in tracker.records if ordered else position < len(tracker.arrivals)
 
         for position in range(size):
-            if not ready() and not tracker.wait(ready, deadline, f"batch {self.id}"):
+            if not tracker.wait(ready, deadline, f"batch {self.id}"):
                 first = next((i for i in range(size) if i not in tracker.records), position)
                 reason = batches.pending_reason(tracker.server, self.id, first)
                 raise reason or ResultNotReady(f"batch {self.id} is not finished")

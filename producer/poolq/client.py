@@ -10,22 +10,23 @@ from pathlib import Path
 from typing import Any, Self
 
 from poolq.batch import Batch
-from poolq.intake import Order, path_of
+from poolq.intake import Order, blank_order, path_of
 from poolq.job import Job
-from poolq.naming import orders_into, without_clashes
+from poolq.naming import orders_into, orders_onto, without_clashes
 from poolq.outcome import Outcome
 from poolq.query import Query, ask
+from poolq.recorder import too_many_jobs
 from poolq.session import Session
 from poolq.streaming import stream
-from poolq.submission import Submission, too_many_jobs
+from poolq.submission import Submission
 from poolq.tracker import Tracker
 from poolq_shared import segments
 from poolq_shared.config import ModelConfig
-from poolq_shared.errors import OutOfBounds, invalid
+from poolq_shared.errors import ParameterMismatch, invalid
 from poolq_shared.fields import flag
 from poolq_shared.ledger.address import resolve_url
 from poolq_shared.ledger.fleet import Worker, live_workers
-from poolq_shared.limits import MAX_BATCH_JOBS, MAX_KEY_LENGTH
+from poolq_shared.limits import MAX_BATCH_JOBS
 from poolq_shared.pooling import Pooling, require_pooling
 
 PathLike = str | os.PathLike[str]
@@ -73,16 +74,18 @@ class Client:
         mask: Any = None,
         out: PathLike | None = None,
         key: str | None = None,
+        levels: int = 0,
         overwrite: bool = False,
         block: bool = True,
     ) -> Job:
         """Records one job: `x` is an array, a path or an open binary file, and `out` a path.
 
+        With `levels`, `out` is an OME-Zarr pyramid of the source and that many levels.
         It blocks only for room in Redis. With `block=False` it raises RequestBusy instead, as it
         does when `max_async_requests` of this client's jobs are unfinished.
         """
         config = _require_config(config)
-        order = _blank_order(pooling, key, overwrite)
+        order = blank_order(pooling, key, levels, overwrite)
         order = order._replace(x=x, out=_out_path(out), mask=mask, indices=indices)
         submission = Submission(self._session, config, single=True)
         # Counting the unfinished jobs and joining them are two steps.
@@ -98,17 +101,24 @@ class Client:
         *,
         out: PathLike | None = None,
         key: str | None = None,
+        levels: int = 0,
         overwrite: bool = False,
+        stack: bool = False,
     ) -> Batch:
-        """Records a job for each input. `out` is a folder. A bad input fails its own job only."""
-        config, folder = _require_config(config), _out_path(out)
-        rest = _blank_order(pooling, key, overwrite)[1:]
+        """Records a job for each input. A bad input fails its own job only.
+
+        `out` is a folder, or with `stack` the one file that gets a row for each input.
+        """
+        config, place = _require_config(config), _out_path(out)
+        rest = blank_order(pooling, key, levels, overwrite)[1:]
+        if flag("stack", stack) and place is None:
+            raise ParameterMismatch("stack needs out, the file that the rows go to")
         expected = _count(inputs)
         if expected > MAX_BATCH_JOBS:
             raise too_many_jobs()
         orders: Iterable[Order] = (Order(x, *rest) for x in inputs)
-        if folder is not None:
-            orders = without_clashes(orders_into(folder, orders))
+        if place is not None:
+            orders = without_clashes((orders_onto if stack else orders_into)(place, orders))
             if isinstance(inputs, Sequence):
                 orders = list(orders)  # A clash is then found before anything runs.
         submission = Submission(self._session, config, expected=expected)
@@ -134,7 +144,7 @@ class Client:
         >>> [outcome.output for outcome in client.stream(arrays, Pooling("max", 2))]
         [array([1]), array([1, 3])]
         """
-        config, rest = _require_config(config), _blank_order(pooling, key, False)[1:]
+        config, rest = _require_config(config), blank_order(pooling, key)[1:]
         submission = Submission(self._session, config, expected=_count(inputs), endless=True)
         return stream(submission, (Order(x, *rest) for x in inputs), ordered=ordered)
 
@@ -192,14 +202,6 @@ def _count(inputs: object) -> int:
     if is_scalar or not isinstance(inputs, Iterable):
         raise invalid("inputs", inputs, "an iterable of arrays or paths")
     return length_hint(inputs)
-
-
-def _blank_order(pooling: object, key: object, overwrite: object) -> Order:
-    if key is not None and not isinstance(key, str):
-        raise invalid("key", key, "the name of an array in the file")
-    if len(key or "") > MAX_KEY_LENGTH:
-        raise OutOfBounds(f"key may have {MAX_KEY_LENGTH:,} characters at most")
-    return Order(None, require_pooling(pooling), overwrite=flag("overwrite", overwrite), key=key)
 
 
 def _require_config(config: object) -> ModelConfig:

@@ -13,12 +13,14 @@ from poolq_shared.devices import CPU, Device, parse_device
 from poolq_shared.dtypes import Array
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.fields import whole
+from poolq_shared.memory import request_memory
 from poolq_shared.placement import streams_on
 from poolq_shared.plan import Plan, plan_for
 from poolq_shared.pooling import Pooling, require_pooling
-from poolq_shared.profile import Profile, profile_of
+from poolq_shared.profile import Stage
 from poolq_shared.selection import local_devices
 from poolq_shared.tensors import Inputs, host_inputs
+from poolq_shared.tiling.tiles import Supply, Tile
 
 if TYPE_CHECKING:
     from poolq_worker.engine import Engine
@@ -70,16 +72,15 @@ def _engine(device: Device) -> "Engine":
     return engine_for(device)
 
 
-def run_here(
-    resolved: Plan, inputs: Inputs, config: ModelConfig
-) -> tuple[Sequence[Array], Profile]:
-    """Runs a job in this process, on the first of its config's devices that this host has."""
-    from poolq_worker.engine import Tuning
+def pool_tile_here(
+    whole: Plan, tile: Tile, supply: Supply, config: ModelConfig
+) -> tuple[Sequence[Array], Sequence[Stage]]:
+    """Runs a tile in this process, on the first of its config's devices that this host has."""
+    from poolq_worker.engine import Tuning, pool_tile
 
     device = local_devices(config)[0]
     tuning = Tuning(config.num_threads or usable_cores(), streams_on(config.num_streams, device))
-    arrays, stages = _engine(device).run(resolved, inputs, tuning)
-    return arrays, profile_of(*stages)
+    return pool_tile(_engine(device), tuning, whole, tile, supply, request_memory(device, 1))
 
 
 def _named(device: str | None) -> Device | None:

@@ -1,23 +1,33 @@
-"""Reads and checks one job's input, before anything is queued."""
+"""Opens and checks one job's input, before anything is queued."""
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
-from poolq_shared import formats
+from poolq_shared import boxes, formats, outputs
+from poolq_shared.access import stamp_of
+from poolq_shared.config import ModelConfig
 from poolq_shared.dtypes import Array, native
-from poolq_shared.errors import ParameterMismatch
+from poolq_shared.errors import OutOfBounds, ParameterMismatch, invalid
+from poolq_shared.fields import flag, whole
 from poolq_shared.formats.interface import Source
+from poolq_shared.limits import MAX_FILE_BYTES, MAX_KEY_LENGTH, MAX_TENSOR_BYTES, MIN_STORED_SHARE
+from poolq_shared.meaning import Meaning, Ruler, pooled_meaning
+from poolq_shared.messages import Row, Stamp
 from poolq_shared.plan import Plan, plan_for
-from poolq_shared.pooling import Pooling
+from poolq_shared.pooling import Pooling, require_pooling
 from poolq_shared.tensors import Inputs, as_host_array
+from poolq_shared.tiling.blueprint import for_pyramid, plans_of
+from poolq_shared.tiling.sizing import weight
+from poolq_shared.tiling.tiles import Supply
 
-T = TypeVar("T")
 _PATHS = (str, os.PathLike)
 
 
@@ -31,69 +41,152 @@ class Order(NamedTuple):
     mask: Any = None
     indices: Any = None
     key: str | None = None
+    levels: int = 0
+    config: ModelConfig | None = None  # If it differs from its batch's.
+    name: str | None = None  # Its id in a stack or a report, if the user gave one.
+    row: Row | None = None  # Set if `out` is a stack.
 
 
 class Checked(NamedTuple):
-    """A job that can run. Its arrays are in native byte order."""
+    """A job that can run, known from its input's header alone."""
 
     order: Order
-    plan: Plan
-    inputs: Inputs
-    shape: tuple[int, ...]  # Of the input, which need not be loaded.
+    plans: list[Plan]  # One; or a pyramid's copy of the source, and then its levels.
+    source: Source
+    mask: Array | None
+    indices: Array | None
+    stamp: Stamp | None  # Of its file, if it has a path.
+
+    @property
+    def pooling(self) -> Pooling:
+        """With the layout and the ceil mode that its file and its levels imply."""
+        return self.plans[-1].pooling
 
     @property
     def input_bytes(self) -> int:
-        return math.prod(self.shape) * self.plan.problem.dtype.itemsize
+        return math.prod(self.source.shape) * self.source.dtype.itemsize
+
+    @property
+    def weight(self) -> int:
+        """The memory that it takes in one piece."""
+        return weight(self.plans[0], self.plans[0].output_shape)
+
+    @property
+    def meaning(self) -> Meaning:
+        """That of its output, or of a pyramid's level 0."""
+        meaning = self.source.meaning
+        if self.order.levels and not meaning.rulers:
+            meaning = msgspec.structs.replace(meaning, rulers=(Ruler(),) * len(self.source.shape))
+        return pooled_meaning(meaning, self.plans[0])
+
+    @property
+    def supply(self) -> Supply:
+        """Gives arrays in native byte order, for as long as the input is open."""
+        read, dtype = self.source.read, self.plans[0].problem.dtype
+        return Supply(
+            self.source.shape,
+            lambda box: read(box).astype(dtype, copy=False),
+            self.mask,
+            self.indices,
+        )
+
+    def load(self) -> Inputs:
+        return Inputs(self.supply.read(boxes.whole(self.source.shape)), self.mask, self.indices)
+
+
+def blank_order(
+    pooling: object, key: object, levels: object = 0, overwrite: object = False
+) -> Order:
+    """What the orders of one call have in common, checked."""
+    if key is not None and not isinstance(key, str):
+        raise invalid("key", key, "the name of an array in the file")
+    if len(key or "") > MAX_KEY_LENGTH:
+        raise OutOfBounds(f"key may have {MAX_KEY_LENGTH:,} characters at most")
+    order = Order(None, require_pooling(pooling), overwrite=flag("overwrite", overwrite), key=key)
+    return order._replace(levels=whole("levels", levels, 0)) if levels != 0 else order
 
 
 def path_of(x: object) -> Path | None:
     return Path(os.fsdecode(x)).absolute() if isinstance(x, _PATHS) else None
 
 
-def check(order: Order, *, load: bool = True) -> Checked:
+def is_file(x: object) -> bool:
+    return isinstance(x, _PATHS) or hasattr(x, "read")
+
+
+@contextmanager
+def opened(order: Order, *, check_output: bool = True) -> Iterator[Checked]:
     """Raises whatever the input's shape and dtype, or the output's name, rule out."""
+    x, labels, stamp = order.x, order.pooling.mode == "mode", None
+    opening: AbstractContextManager[Source]
+    if isinstance(x, _PATHS):
+        name = os.fsdecode(x)
+        opening = formats.open_path(Path(name), order.key, labels=labels)
+    elif is_file(x):
+        name = getattr(x, "name", "the open file")
+        opening = formats.open_file(x, order.key, labels=labels)
+    else:
+        array = as_host_array(x)
+        source = Source(array.shape, array.dtype, lambda box: _part(array, box))
+        checked = _check(order, source, None, MAX_TENSOR_BYTES)
+        _check_output(checked)
+        yield checked
+        return
+    with opening as source:
+        with formats.reading(name):
+            stamp = stamp_of(name) if isinstance(x, _PATHS) else None
+            checked = _check(order, source, stamp, _most_bytes(stamp))
+            if check_output:
+                _check_output(checked)
+        yield checked
 
-    def use(source: Source) -> Checked:
-        resolved, mask, indices = _plan(order, source)
-        x = source.read().astype(resolved.problem.dtype, copy=False) if load else None
-        return Checked(order, resolved, Inputs(x, mask, indices), source.shape)
 
-    return _with_source(order, use)
+def _part(array: Array, box: boxes.Box) -> Array:
+    return array if boxes.shape_of(box) == array.shape else array[boxes.slices(box)]
 
 
-def _with_source(order: Order, use: Callable[[Source], T]) -> T:
-    if isinstance(order.x, _PATHS):
-        with formats.reading(os.fsdecode(order.x)), Path(order.x).open("rb") as file:
-            return use(formats.open_source(file, order.key))
-    if hasattr(order.x, "read"):
-        with formats.reading(getattr(order.x, "name", "the open file")):
-            return use(formats.open_source(formats.seekable(order.x), order.key))
-    x = as_host_array(order.x)
-    return use(Source(x.shape, x.dtype, None, lambda: x))
+def _most_bytes(stamp: Stamp | None) -> int:
+    """Only a file may be larger than memory, and not one that holds next to nothing."""
+    stored = int(stamp[0] / MIN_STORED_SHARE) if stamp else 0
+    # Rounded, so that files of different sizes share their plans.
+    return min(max(1 << stored.bit_length(), MAX_TENSOR_BYTES), MAX_FILE_BYTES)
 
 
-def _plan(order: Order, source: Source) -> tuple[Plan, Array | None, Array | None]:
-    """The plan, and the mask and indices in the form in which they travel."""
-    pooling = order.pooling
-    if pooling.layout is None and source.layout is not None:
-        pooling = replace(pooling, layout=source.layout)
+def _check(order: Order, source: Source, stamp: Stamp | None, most: int) -> Checked:
+    pooling = for_pyramid(order.pooling) if order.levels else order.pooling
+    if pooling.layout is None and source.meaning.layout is not None:
+        pooling = replace(pooling, layout=source.meaning.layout)
     mask = None if order.mask is None else as_host_array(order.mask, "mask")
     indices = None if order.indices is None else as_host_array(order.indices, "indices")
-    resolved = plan_for(pooling, source, mask, indices)
-    if order.out is not None:
-        _check_output(order, order.out, resolved)
-    return (
-        resolved,
-        None if mask is None else np.array(mask, bool, copy=None, ndmin=len(resolved.fine_shape)),
+    plans = [plan_for(pooling, source, mask, indices, most)]
+    if order.levels:
+        if mask is not None or order.row is not None:
+            raise ParameterMismatch("levels does not combine with mask or stack")
+        plans = plans_of(pooling, source.shape, source.dtype, order.levels)
+    return Checked(
+        order,
+        plans,
+        source,
+        None if mask is None else np.array(mask, bool, copy=None, ndmin=len(plans[0].fine_shape)),
         None if indices is None else indices.astype(native(indices.dtype), copy=False),
+        stamp,
     )
 
 
-def _check_output(order: Order, out: Path, resolved: Plan) -> None:
-    source = path_of(order.x)
-    if source is not None and os.path.realpath(source) == os.path.realpath(out):
-        raise ParameterMismatch(f"the output {out} is the input itself; choose another")
-    formats.format_for(out).check(
-        out.suffix.lower(), resolved.output_shape, resolved.output_dtypes, resolved.layout
-    )
-    formats.check_free(out, overwrite=order.overwrite)
+def _check_output(job: Checked) -> None:
+    first, out = job.plans[0], job.order.out
+    if out is None or job.order.row is not None:
+        if job.order.levels:
+            raise ParameterMismatch("levels needs out, a name that ends in .ome.zarr")
+        if first.output_bytes > MAX_TENSOR_BYTES:
+            raise OutOfBounds(f"its output of {first.output_bytes:,} bytes needs a file; give out")
+        return
+    if (source := path_of(job.order.x)) is not None:
+        one, other = Path(os.path.realpath(source)), Path(os.path.realpath(out))
+        if one.is_relative_to(other) or other.is_relative_to(one):
+            raise ParameterMismatch(f"the output {out} is the input itself; choose another")
+    if job.order.levels:
+        formats.check_pyramid(out, first.output_shape, first.output_dtypes[0], job.meaning)
+    else:
+        formats.check_output(out, first.output_shape, first.output_dtypes, job.meaning)
+    outputs.check_free(out, overwrite=job.order.overwrite)

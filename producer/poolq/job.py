@@ -6,7 +6,7 @@ from typing import Any
 
 from poolq.outcome import Outcome
 from poolq.tracker import Tracker, deadline_after
-from poolq_shared.errors import NotAllocated, NotFound, PoolqError, error_for
+from poolq_shared.errors import NotAllocated, NotFound, PoolqError, ResultNotReady, error_for
 from poolq_shared.ledger import batches
 from poolq_shared.ledger.server import outages_until
 from poolq_shared.status import StatusCode
@@ -86,6 +86,8 @@ class Job:
         tracker, index, deadline = self._tracker, self._index, deadline_after(timeout)
         try:
             while not tracker.wait(lambda: index in tracker.records, deadline, f"job {self.id}"):
+                if index in tracker.records:
+                    return ResultNotReady(f"job {self.id} is pooled, and waits for its stack")
                 if reason := batches.pending_reason(tracker.server, tracker.batch, index):
                     return reason
         except NotFound as error:

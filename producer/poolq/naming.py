@@ -5,24 +5,28 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from poolq.intake import Order, path_of
+from poolq.stack import check_stack
+from poolq.targets import stored_path
 from poolq_shared import formats
 from poolq_shared.errors import ParameterMismatch
+from poolq_shared.messages import Row
 
 # These modes give a type that no picture holds.
 _WIDENING = ("sum", "lp", "gem")
 
 
 def orders_into(folder: Path, orders: Iterable[Order]) -> Iterable[Order]:
-    """Gives each order an output. A file keeps its name, and an array is called by its index."""
+    """Gives each order an output, if it has none."""
     for index, order in enumerate(orders):
-        name = Path((path_of(order.x) or Path(f"{index}.npy")).name)
-        if not formats.is_known(name):
-            name = Path(f"{name}.npy")
-        if order.pooling.save_index and order.pooling.input_shape is None:
-            name = name.with_suffix(".npz")
-        elif order.pooling.mode in _WIDENING and formats.is_picture(name):
-            name = name.with_suffix(".npy")
-        yield order._replace(out=folder / name)
+        yield order if order.out else order._replace(out=folder / _name_for(index, order))
+
+
+def orders_onto(stack: Path, orders: Iterable[Order]) -> Iterable[Order]:
+    """Gives each order a row. Its id is its name, or its path as given, or its index."""
+    check_stack(stack)
+    for index, order in enumerate(orders):
+        name = order.name or (order.x if path_of(order.x) else str(index))
+        yield order._replace(out=stack, row=Row(index, stored_path(name)))
 
 
 def without_clashes(orders: Iterable[Order]) -> Iterable[Order]:
@@ -32,21 +36,39 @@ def without_clashes(orders: Iterable[Order]) -> Iterable[Order]:
     for index, order in enumerate(orders):
         source = path_of(order.x)
         if source is not None:
-            inputs.add(real_source := os.path.realpath(source))
+            inputs.add(real_source := _real(source))
             if real_source in outputs:
-                raise ParameterMismatch(
-                    f"{source} is an input and an output; choose another output"
-                )
-        if order.out is not None:
-            real, name = os.path.realpath(order.out), source or f"input {index}"
+                raise _both(source)
+        if order.out is not None and (order.row is None or not outputs):
+            real, name = _real(order.out), source or f"input {index}"
             if real in outputs:
                 raise ParameterMismatch(
                     f"{outputs[real]} and {name} would both be written to {order.out}; "
                     "rename one, or give them different outputs"
                 )
             if real in inputs:
-                raise ParameterMismatch(
-                    f"{order.out} is an input and an output; choose another output"
-                )
+                raise _both(order.out)
             outputs[real] = name
         yield order
+
+
+def _name_for(index: int, order: Order) -> str:
+    """A file keeps its name if its format holds the result, and an array is called by its index."""
+    path = path_of(order.x) or Path(f"{index}.npy")
+    suffix = formats.suffix_of(path) if formats.is_known(path) else ""
+    stem, pooling = path.name[: len(path.name) - len(suffix)], order.pooling
+    if order.levels:
+        return f"{stem}.ome.zarr"
+    if pooling.save_index and pooling.input_shape is None:
+        return f"{stem}.npz"
+    if not suffix or (pooling.mode in _WIDENING and formats.is_picture(path)):
+        return f"{stem}.npy"
+    return path.name
+
+
+def _real(path: Path) -> str:
+    return str(path) if "\0" in str(path) else os.path.realpath(path)
+
+
+def _both(path: Path) -> ParameterMismatch:
+    return ParameterMismatch(f"{path} is an input and an output; choose another output")

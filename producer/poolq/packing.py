@@ -13,8 +13,8 @@ _REQUESTS_PER_SLOT = 4
 class Packer:
     """Counts the jobs of the open request. With no `expected` total, packs grow with the batch."""
 
-    def __init__(self, config: ModelConfig, expected: int, slots: int) -> None:
-        self._most = 1 if config.performance == "latency" else _PACK_JOBS
+    def __init__(self, expected: int, slots: int, most: int = _PACK_JOBS) -> None:
+        self._most = most
         self._expected = expected
         self._shares = _REQUESTS_PER_SLOT * max(slots, 1)
         self.total = 0
@@ -24,10 +24,11 @@ class Packer:
         self.jobs = self._bytes = 0
         self._limit = min(max(self._expected, self.total) // self._shares, self._most)
 
-    def add(self, input_bytes: int, output_bytes: int) -> bool:
+    def add(self, config: ModelConfig, input_bytes: int, output_bytes: int) -> bool:
         """Counts a job, and says whether the request must go now."""
         self.total += 1
         self.jobs += 1
         self._bytes += input_bytes + output_bytes
         # An array beyond one chunk is not copied, so it must go before the caller can change it.
-        return self.jobs >= self._limit or self._bytes >= _PACK_BYTES or input_bytes > CHUNK
+        alone = input_bytes > CHUNK or config.performance == "latency"
+        return alone or self.jobs >= self._limit or self._bytes >= _PACK_BYTES

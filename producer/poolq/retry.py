@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from pathlib import Path
+
+from msgspec.structs import replace
 
 from poolq.intake import Order
 from poolq.session import Session
@@ -47,12 +48,12 @@ def resubmit_failed(session: Session, old: Tracker) -> Tracker:
 def _add_again(
     session: Session, submission: Submission, store: str, request: Request, results: list[Result]
 ) -> None:
-    pooling = Pooling(**request.pooling)
+    like = Order(None, Pooling(**request.pooling), config=ModelConfig(**request.config))
     specs = {spec.index: spec for spec in request.jobs}
     for result in results:
         spec = specs[result.index]
         (arrays,) = stores.read_jobs(session.server, store, [(spec.index, spec.tensors())])
-        order = _order(spec, pooling)
+        order = _order(spec, like)
         if isinstance(arrays, PoolqError):
             submission.add_refused(order._replace(x=None), arrays)
         elif arrays or spec.source:
@@ -63,8 +64,9 @@ def _add_again(
             submission.add_refused(order, error_for(result.status, result.message))
 
 
-def _order(spec: JobSpec, pooling: Pooling) -> Order:
-    order = Order(os.fsdecode(spec.source) or None, pooling, key=spec.key)
-    if spec.target is None:
+def _order(spec: JobSpec, like: Order) -> Order:
+    order = like._replace(x=os.fsdecode(spec.source) or None, key=spec.key, levels=spec.levels)
+    if (target := spec.target) is None:
         return order
-    return order._replace(out=Path(os.fsdecode(spec.target.path)), overwrite=spec.target.overwrite)
+    row = target.row and replace(target.row, retried=True)
+    return order._replace(out=target.file, overwrite=target.overwrite, row=row)

@@ -1,5 +1,6 @@
 """What the handles of one client share: its connection, and its wait for room in Redis."""
 
+import math
 import os
 import secrets
 import time
@@ -33,6 +34,11 @@ class Session:
         self.arena = Arena(shared_folder) if shared_folder else None
         self._maxmemory = int(self.server.info()["maxmemory"])
         self._unsettled = Unsettled()
+
+    @property
+    def most_room(self) -> float:
+        """The room that one job may take. A larger one is cut into tiles."""
+        return self._maxmemory * _BUDGET_SHARE / 2 or math.inf
 
     def follow(self, tracker: Tracker, *, writes_files: bool) -> None:
         """Lets a wait for room collect this batch's finished outputs."""

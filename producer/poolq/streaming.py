@@ -41,7 +41,7 @@ def stream(submission: Submission, orders: Iterable[Order], *, ordered: bool) ->
         for order in orders:
             submission.add(order)
             if time.monotonic() - sent_at > _PACK_SECONDS:
-                submission.finish()
+                submission.flush()
             if tracker.size > sent:
                 ends.append(sent := tracker.size)
                 yield from drain(most)

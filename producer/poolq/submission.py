@@ -1,42 +1,39 @@
-"""Feeds one batch to the ledger, packing small jobs into requests."""
+"""Turns the orders of one call or command into a batch."""
 
 import hashlib
-import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 
+from poolq import cargo
 from poolq.audience import Audience
-from poolq.cargo import Cargo, load, refused
-from poolq.intake import Order
+from poolq.cargo import Cargo
+from poolq.feeding import Feeder
+from poolq.intake import Checked, Order, opened, path_of
 from poolq.packing import Packer
+from poolq.recorder import Recorder
+from poolq.routes import Route, blueprint_for, choose_route
 from poolq.session import Session
+from poolq.stack import Stack
+from poolq.targets import UP_TO_DATE, bare_target, is_done, target_of
 from poolq.tracker import Tracker
 from poolq_shared.config import ModelConfig, config_to_dict
-from poolq_shared.errors import OutOfBounds, PoolqError
-from poolq_shared.ledger.recording import Draft
-from poolq_shared.ledger.server import outages_until
-from poolq_shared.ledger.stores import CHUNK, Field, to_fields
-from poolq_shared.limits import MAX_BATCH_JOBS
-from poolq_shared.messages import (
-    FORMAT,
-    JobSpec,
-    Request,
-    Result,
-    encode,
-    failure,
-)
-from poolq_shared.pooling import Pooling, pooling_to_dict
+from poolq_shared.errors import PoolqError, RequestBusy, naming
+from poolq_shared.ledger import recording
+from poolq_shared.ledger.server import Unreachable, outages_until
+from poolq_shared.ledger.stores import CHUNK
+from poolq_shared.messages import JobSpec, Result, Target, Tiling, encode, failure, tensor_of
+from poolq_shared.status import StatusCode
 
-# What Redis spends on a job besides its tensors.
-_JOB_OVERHEAD = 256
+# These are no fault of the job, and so not its outcome.
+_QUEUE_FAULTS = (RequestBusy, Unreachable)
 
 
 class Submission:
-    """The jobs added to it are all recorded once `finish` returns."""
+    """The jobs added to it are all recorded once `flush` or `finish` returns."""
 
     def __init__(
         self,
@@ -46,31 +43,25 @@ class Submission:
         expected: int = 0,
         single: bool = False,
         endless: bool = False,
+        on_checked: Callable[[Checked, Route], None] | None = None,
     ) -> None:
         """`expected` is the number of jobs, if it is known. `single` marks one from `submit`."""
         self.tracker = Tracker(session.server, secrets.token_hex(8), owner=True)
         self._session = session
         self._config = config
-        self._gate = _client_gate(session.id, config) if single else self.tracker.batch
-        self._audience = Audience(session.server, config)
-        self._packer = Packer(config, expected, 1 if single else self._audience.slots)
-        self._writes_files = False
+        self._owner = session.id if single else self.tracker.batch
+        self._audiences = {config: Audience(session.server, config)}
+        self._on_checked = on_checked
+        self._stack: Stack | None = None
         self._last: tuple[object, Cargo] | None = None
-        self._most_jobs = math.inf if endless else MAX_BATCH_JOBS
-        self._start_pack()
+        packer = Packer(expected, 1 if single else self.slots)
+        self._recorder = Recorder(
+            session, self.tracker, packer, config, self._gate, growing=not single, endless=endless
+        )
 
     @property
     def slots(self) -> int:
-        return self._audience.slots
-
-    def _start_pack(self) -> None:
-        self._pooling: Pooling | None = None
-        self._specs: list[JobSpec] = []
-        self._fields: list[Field] = []
-        self._refused: list[Result] = []
-        self._room = 0
-        self._segments: dict[int, str] = {}
-        self._packer.reset()
+        return self._audiences[self._config].slots
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -81,99 +72,117 @@ class Submission:
         except BaseException:
             with suppress(PoolqError), outages_until(0):
                 self.tracker.discard()
+                recording.seal(self._session.server, self.tracker.batch)
             raise
 
     def add(self, order: Order) -> None:
         """Adds a job. A bad input becomes that job's outcome."""
-        x, index = order.x, self._packer.total
+        x, recorder = order.x, self._recorder
         plain = type(x) is np.ndarray and order.mask is order.indices is order.out is None
-        kind = (x.shape, x.dtype, order.pooling) if plain else None
+        kind = (x.shape, x.dtype, order.pooling, order.config) if plain else None
         if kind and self._last and kind == self._last[0]:
             # Most jobs differ from the one before only in their values, and need no checking.
-            cargo = self._last[1]
-            cargo.spec, cargo.arrays = JobSpec(index, cargo.spec.x), [x]
-            self._append(cargo, block=True)
+            last = self._last[1]
+            last.spec, last.arrays = JobSpec(recorder.total, last.spec.x), [x]
+            recorder.append(last)
             return
+        if order.row is not None and order.out is not None and self._stack is None:
+            self._stack = Stack(order.out, overwrite=order.overwrite)
+            self._stack.check_free()
         try:
-            cargo = load(index, order, self._config, self._audience)
+            ready, settled = self._prepare(order, block=True)
+        except _QUEUE_FAULTS:
+            raise
         except PoolqError as error:
             self.add_refused(order, error)
             return
-        as_given = plain and cargo.arrays[0] is x and self._config.precision == "exact"
-        self._last = (kind, cargo) if as_given and cargo.input_bytes <= CHUNK else None
-        self._append(cargo, block=True)
+        as_given = plain and ready.arrays[:1] and ready.arrays[0] is x
+        self._last = (kind, ready) if as_given and _is_reusable(ready) else None
+        self._append(ready, settled, block=True)
 
     def add_or_raise(self, order: Order, *, block: bool) -> None:
-        self._append(load(self._packer.total, order, self._config, self._audience), block=block)
+        self._append(*self._prepare(order, block=block), block=block)
 
     def add_refused(self, order: Order, error: PoolqError) -> None:
-        self._append(refused(self._packer.total, order), block=True, error=error)
+        ready, settled = self._refused(order, error)
+        self._recorder.append(ready, settled=settled)
+
+    def flush(self) -> None:
+        self._recorder.flush()
 
     def finish(self) -> None:
-        if self._specs or not self._packer.total:
-            self._flush(block=True)
+        self._recorder.flush()
+        if not self._recorder.total:
+            self._recorder.record()
+        recording.seal(self._session.server, self.tracker.batch)
 
-    def _append(self, cargo: Cargo, *, block: bool, error: PoolqError | None = None) -> None:
-        spec = cargo.spec
-        if cargo.pooling is not self._pooling and cargo.pooling != self._pooling:
-            if self._specs:
-                self._flush(block=True)
-            self._pooling = cargo.pooling
-        if error is not None:
-            self._refused.append(failure(spec.index, error))
-        is_large = cargo.input_bytes > CHUNK and not spec.stamp
-        if is_large and (segment := self._session.segment(cargo.segment_bytes, block=block)):
-            self._segments[spec.index] = segment
-            cargo.move_to(segment)
-        self._specs.append(spec)
-        self._fields += to_fields(spec.index, cargo.arrays)
-        self._room += cargo.room + _JOB_OVERHEAD
-        if spec.target is not None and not spec.target.by_worker:
-            self._writes_files = True
-        if self._packer.add(cargo.input_bytes, cargo.output_bytes):
-            self._flush(block=block)
-
-    def _flush(self, *, block: bool) -> None:
-        tracker, total, count = self.tracker, self._packer.total, len(self._specs)
-        if total > self._most_jobs:
-            raise too_many_jobs()
-        pooling = pooling_to_dict(self._pooling) if self._pooling else {}
-        description = encode(Request(FORMAT, pooling, config_to_dict(self._config), self._specs))
-        draft = Draft(
-            batch=tracker.batch,
-            first=total - count,
-            count=count,
-            gate=self._gate,
-            config=self._config,
-            description=description,
-            fields=self._fields,
-            refused=self._refused,
-            room=self._room + len(description),
-        )
-        arena = self._session.arena
+    def _append(self, ready: Cargo, settled: Result | None, *, block: bool) -> None:
         try:
-            self._session.record(draft, block=block)
+            self._recorder.append(ready, block=block, settled=settled)
         except BaseException:
-            for segment in self._segments.values():
-                assert arena is not None
-                arena.remove(segment)
+            if (tiles := self.tracker.tiles.pop(ready.spec.index, None)) is not None:
+                with suppress(PoolqError), outages_until(0):
+                    tiles.discard()
             raise
-        for index, segment in self._segments.items():
-            assert arena is not None
-            arena.lend(segment, tracker.batch)
-            tracker.on_collected[index] = partial(arena.take_back, segment)
-        tracker.size = total
-        self._session.follow(tracker, writes_files=self._writes_files)
-        self._start_pack()
-        if self._writes_files and total > count:
-            tracker.refresh()
+
+    def _prepare(self, order: Order, *, block: bool) -> tuple[Cargo, Result | None]:
+        """The job for the recorder, with its outcome if it has one already."""
+        index, config = self._recorder.total, order.config or self._config
+        if config not in self._audiences:
+            self._audiences[config] = Audience(self._session.server, config)
+        with opened(order) as job:
+            row = self._stack.admit(job) if self._stack else None
+            route = choose_route(job, self._audiences[config], self._session.most_room)
+            target = target_of(job, config, row, by_worker=route.writes)
+            if self._on_checked is not None:
+                self._on_checked(job, route)
+            if target is not None and (self._stack.holds if self._stack else is_done)(target):
+                done = Result(index, StatusCode.OK, UP_TO_DATE, target=target)
+                return Cargo(JobSpec(index), job.pooling, config), done
+            if not route.memory:
+                spec = cargo.spec_of(index, order, target)
+                return cargo.whole(spec, job, config, by_path=route.reads), None
+            try:
+                return self._cut(job, config, route, target, block), None
+            except _QUEUE_FAULTS:
+                raise
+            except PoolqError as error:  # It depends on the fleet, so it is an outcome.
+                return self._refused(order, error)
+
+    def _cut(
+        self, job: Checked, config: ModelConfig, route: Route, target: Target | None, block: bool
+    ) -> Cargo:
+        """A tiled job has a request to itself."""
+        self._recorder.flush()
+        index, blueprint, gate = self._recorder.total, blueprint_for(job, route), self._gate(config)
+        ready = cargo.without_inputs(index, job.order, target, config)
+        ready.pooling, spec = job.pooling, ready.spec
+        spec.x, spec.stamp = tensor_of(job.source.shape, job.plans[0].problem.dtype), job.stamp
+        if route.writes:
+            spec.tiling = Tiling(blueprint, secrets.token_hex(8), gate, fed=False)
+            return ready
+        parent = f"{self.tracker.batch}:{index}"
+        feeder = Feeder(
+            self._session, job, config, route, target, blueprint, gate=gate, parent=parent
+        )
+        feeder.feed(block=block)
+        spec.tiling, self.tracker.tiles[index] = feeder.tiling, feeder.tracker
+        return ready
+
+    def _refused(self, order: Order, error: PoolqError) -> tuple[Cargo, Result]:
+        index, config = self._recorder.total, order.config or self._config
+        ready = cargo.without_inputs(index, order, bare_target(order), config)
+        return ready, failure(index, naming(error, order.x) if path_of(order.x) else error)
+
+    def _gate(self, config: ModelConfig) -> str:
+        """Names the requests that share one `max_async_requests`: a batch's, or a client's."""
+        return f"{self._owner}:{_digest(config)}"
 
 
-def too_many_jobs() -> OutOfBounds:
-    return OutOfBounds(f"a batch may have {MAX_BATCH_JOBS:,} jobs at most; use client.stream")
+def _is_reusable(ready: Cargo) -> bool:
+    return ready.input_bytes <= CHUNK and ready.config.precision == "exact"
 
 
 @lru_cache(maxsize=256)
-def _client_gate(client: str, config: ModelConfig) -> str:
-    digest = hashlib.blake2b(encode(config_to_dict(config)), digest_size=8).hexdigest()
-    return f"{client}:{digest}"
+def _digest(config: ModelConfig) -> str:
+    return hashlib.blake2b(encode(config_to_dict(config)), digest_size=8).hexdigest()

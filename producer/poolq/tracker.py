@@ -1,29 +1,26 @@
 """Follows one batch's outcomes, and collects its outputs."""
 
 import math
-import os
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from numbers import Real
-from pathlib import Path
-from typing import Any
 
+from poolq.delivery import Delivery, Fetched, assembly_for, tiles_gone
 from poolq.outcome import Outcome
-from poolq_shared import formats
-from poolq_shared.dtypes import Array
+from poolq_shared import outputs
 from poolq_shared.errors import PoolqError, invalid
 from poolq_shared.ledger import batches, fleet, stores
 from poolq_shared.ledger.batches import Entry
 from poolq_shared.ledger.server import Server, outages_until
-from poolq_shared.messages import Result
-from poolq_shared.profile import Profile, profile_of
+from poolq_shared.ledger.tiles import all_kept
+from poolq_shared.messages import Result, Tiling
 from poolq_shared.status import StatusCode
+from poolq_shared.tiling.assembly import Assembly, MemoryAssembly
 
 # A wait blocks in Redis for this long, then runs the tick in case no worker is left to.
 _BLOCK_SECONDS = 1.0
-_NOTHING_RAN = profile_of()
 
 
 Record = tuple[Result, Entry]
@@ -40,13 +37,25 @@ def deadline_after(timeout: float | None) -> float:
 class Tracker:
     """Thread-safe. The one that submitted the batch writes output files as their jobs finish."""
 
-    def __init__(self, server: Server, batch: str, *, size: int = 0, owner: bool = False) -> None:
+    def __init__(
+        self,
+        server: Server,
+        batch: str,
+        *,
+        size: int = 0,
+        owner: bool = False,
+        assembly: Assembly | None = None,
+    ) -> None:
+        """`assembly` is where the outputs go, if the batch's jobs are tiles."""
         self.server = server
         self.batch = batch
         self.size = size  # The jobs that are known to be recorded.
         self.records: dict[int, Record] = {}
         self.arrivals: list[int] = []
         self.on_collected: dict[int, Callable[[Outcome], None]] = {}
+        self.delivery = Delivery(assembly)
+        self.tiles: dict[int, Tracker] = {}  # For each unfinished job that was cut here.
+        self.is_stack = self._stack_written = False
         self._taken = 0
         self._trimmed = (0, 0)
         self._owner = owner
@@ -77,14 +86,20 @@ class Tracker:
                     self._position = entry.position
         return bool(entries)
 
-    def wait(self, done: Callable[[], bool], deadline: float, name: str) -> bool:
-        """Blocks until `done()`, or returns False at the deadline."""
+    def wait(self, ready: Callable[[], bool], deadline: float, name: str) -> bool:
+        """Blocks until `ready()`, or returns False at the deadline. No row is before its stack."""
+
+        def done() -> bool:
+            return ready() and (not self.is_stack or self._finish_stack())
+
         if done():
             return True
         with outages_until(deadline):
             if not self._owner and not self.records:
                 self.confirm(name)
             while not done():
+                for tiles in list(self.tiles.values()):
+                    tiles.refresh()  # What is on disk survives a kill of this process.
                 left = deadline - time.monotonic()
                 if not self.refresh(min(left, _BLOCK_SECONDS)):
                     self.confirm(name)
@@ -111,7 +126,10 @@ class Tracker:
                 if index in self.records and self.records[index][0].target is not None:
                     if again and self.status(index) != self.records[index][0].status:
                         del self._collected[index]
+                        self._stack_written = False
                     self.outcome(index)
+            if self.is_stack:
+                self._finish_stack()
 
     def oldest(self) -> int:
         """The finished job that came first, of those not taken."""
@@ -160,7 +178,8 @@ class Tracker:
 
     def _note(self, entry: Entry) -> None:
         results = entry.report.results
-        if self._owner and any(result.target for result in results):
+        self.is_stack |= any(result.target and result.target.row for result in results)
+        if self._owner and any(map(self.delivery.goes_to_disk, results)):
             self._collect(entry, results)
         for result in results:
             # A job comes twice only if Redis lost its last writes, and with them the first output.
@@ -174,15 +193,17 @@ class Tracker:
         with self._lock:
             results = [result for result in results if result.index not in self._collected]
             wanted = [(result.index, result.tensors) for result in results]
-            fetched = stores.read_jobs(self.server, entry.outputs, wanted)
-            profiles = [profile_of(*stages) for stages in entry.report.profiles]
-            safe = []
-            for result, arrays in zip(results, fetched, strict=True):
-                gone = result.target is not None and isinstance(arrays, PoolqError)
+            fetched: list[Fetched] = [*stores.read_jobs(self.server, entry.outputs, wanted)]
+            for position, result in enumerate(results):
+                if result.tiling is not None:
+                    fetched[position] = self._gather(result, result.tiling)
+                    continue
+                gone = result.target is not None and isinstance(fetched[position], PoolqError)
                 if gone and batches.was_written(self.server, self.batch, result.index):
-                    arrays = []
-                profile = _NOTHING_RAN if result.profile is None else profiles[result.profile]
-                outcome = self._collected[result.index] = _outcome(result, entry, arrays, profile)
+                    fetched[position] = []
+            safe = []
+            for result, outcome in self.delivery.deliver(entry, results, fetched):
+                self._collected[result.index] = outcome
                 if outcome.output is not None and result.tensors:
                     safe.append(result.index)
             if safe:
@@ -192,37 +213,34 @@ class Tracker:
                 if notify := self.on_collected.pop(result.index, None):
                     notify(self._collected[result.index])
 
-
-def _outcome(
-    result: Result, entry: Entry, arrays: list[Array] | PoolqError, profile: Profile
-) -> Outcome:
-    status, message = result.status, result.message
-    output: Any = None
-    indices = None
-    if isinstance(arrays, PoolqError):
-        message = arrays.message
-    elif result.target is not None:
-        path = Path(os.fsdecode(result.target.path))
+    def _gather(self, result: Result, tiling: Tiling) -> Fetched:
+        """Collects the tiles of a job that its producer has cut."""
+        tiles = self.tiles.pop(result.index, None)
         try:
-            if arrays:
-                formats.write(path, arrays, overwrite=result.target.overwrite)
-            output = path
+            if result.target and not result.target.row and outputs.is_current(result.target):
+                return []
+            if tiles is None:
+                assembly = assembly_for(tiling.blueprint, result.target)
+                # If its owner has some of the tiles, taking the rest would spoil both their copies.
+                if isinstance(assembly, MemoryAssembly) and not all_kept(self.server, tiling.batch):
+                    return tiles_gone()
+                tiles = Tracker(self.server, tiling.batch, assembly=assembly)
+            tiles.collect_finished()
+            return tiles.delivery.completed()
         except PoolqError as error:
-            status = error.status
-            message = f"{error.message}; Redis keeps the output, and retry_failed() writes it"
-    elif arrays:
-        output, indices = arrays if len(arrays) > 1 else (arrays[0], None)
-    return Outcome(
-        result.index,
-        status,
-        message,
-        output,
-        indices,
-        entry.attempts,
-        entry.worker,
-        entry.device,
-        entry.request,
-        entry.started,
-        entry.finished,
-        profile,
-    )
+            return error
+
+    def _finish_stack(self) -> bool:
+        """Writes the stack once every job has an outcome. Returns whether they all have."""
+        with self._lock:
+            if len(self.records) < self.size:
+                return False
+            if not self._stack_written:
+                self.collect_finished()
+                is_cut_short = not self._owner and batches.is_growing(self.server, self.batch)
+                results = [self.records[index][0] for index in sorted(self.records)]
+                self._collected |= self.delivery.finish_stack(
+                    results, self._collected, is_cut_short
+                )
+                self._stack_written = True
+            return True

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from poolq_shared.cgroups import limits_of
 from poolq_shared.errors import OutOfBounds, invalid
 
 
@@ -19,23 +20,12 @@ def usable_cores() -> int:
 @cache
 def cpu_quota(root: Path = Path("/")) -> int | None:
     """The whole cores that this process's control groups allow, if they set a limit."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return None
     quotas = []
-    for membership in memberships:
-        _, controllers, group = membership.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        for folder in (Path(group), *Path(group).parents):
-            with suppress(OSError, ValueError):  # No such file, or "max".
-                text = " ".join((mount / folder.relative_to("/") / n).read_text() for n in names)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    quotas.append(max(1, quota // period))
+    for text in limits_of("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cpu.max", root):
+        with suppress(ValueError):  # It is "max".
+            quota, period = map(int, text.split())
+            if quota > 0:
+                quotas.append(max(1, quota // period))
     return min(quotas, default=None)
 
 

@@ -1,5 +1,6 @@
 """One exception for each status code that is not OK."""
 
+import os
 from collections.abc import Collection
 from difflib import get_close_matches
 from reprlib import Repr
@@ -113,6 +114,12 @@ _BRIEF.maxstring = _BRIEF.maxother = 80
 def error_for(status: StatusCode, message: str) -> PoolqError:
     """The exception of a status that travelled as data."""
     return _BY_STATUS[status](message)
+
+
+def naming(error: PoolqError, path: str | bytes | os.PathLike[str]) -> PoolqError:
+    """The error, with the name of the file that it is about."""
+    name = os.fsdecode(path)
+    return error if name in error.message else type(error)(f"{name}: {error.message}")
 
 
 def invalid(field: str, value: object, valid: str) -> ParameterMismatch:

@@ -40,9 +40,36 @@ class Axis:
         """Whether any tap of a sliding window falls outside the input."""
         return self.before > 0 or (self.out - 1) * self.stride + self.extent > self.size
 
-    def windows(self) -> Windows:
-        """Every window as a row of tables, for sliding and adaptive axes alike."""
-        i = np.arange(self.out, dtype=np.int64)
+    @property
+    def period(self) -> int:
+        """After this many windows, the next lies on its elements as the first did."""
+        return self.out // math.gcd(self.size, self.out) if self.adaptive else 1
+
+    def bounds(self, first: int, stop: int) -> tuple[int, int]:
+        """Where a run of windows starts and stops, which may be outside the input."""
+        if self.adaptive:
+            return first * self.size // self.out, -(-stop * self.size // self.out)
+        return first * self.stride - self.before, (
+            stop - 1
+        ) * self.stride - self.before + self.extent
+
+    def reach(self, first: int, stop: int) -> tuple[int, int]:
+        """The input elements that a run of windows spans."""
+        low, high = self.bounds(first, stop)
+        return max(low, 0), min(high, self.size)
+
+    def touching(self, low: int, high: int) -> tuple[int, int]:
+        """The windows that overlap a run of elements; a near one, if none does."""
+        if self.adaptive:
+            return low * self.out // self.size, -(-high * self.out // self.size)
+        first = min(max((low + self.before - self.extent) // self.stride + 1, 0), self.out - 1)
+        return first, max(min(-(-(high + self.before) // self.stride), self.out), first + 1)
+
+    def windows(self, first: int = 0, stop: int | None = None) -> Windows:
+        """Each window as a row of tables, for sliding and adaptive axes alike."""
+        return self._tables(np.arange(first, self.out if stop is None else stop, dtype=np.int64))
+
+    def _tables(self, i: Array) -> Windows:
         if self.adaptive:
             first = i * self.size // self.out
             count = -(-(i + 1) * self.size // self.out) - first

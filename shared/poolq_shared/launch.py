@@ -20,6 +20,7 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     affinity: str = "none"
     nireq: int = 0
     nthreads: int = 0
+    memory: int = 0  # For all its requests together; once resolved, for each.
     allow: tuple[str, ...] = ()
     lease: float = DEFAULT_LEASE
     quiet: bool = False

@@ -9,6 +9,15 @@ MAX_EXTENT = 2**29
 # One input or output held in memory.
 MAX_TENSOR_BYTES = 2**38
 
+# One input or output in a file, which is pooled tile by tile.
+MAX_FILE_BYTES = 2**46
+
+# A file whose header claims more than MAX_TENSOR_BYTES must hold at least this share of that.
+MIN_STORED_SHARE = 1e-4
+
+# The levels of a pyramid. Halving any axis this often leaves one element.
+MAX_LEVELS = 48
+
 # The jobs of one `map`. Its handle keeps a record of each; `stream` has no such limit.
 MAX_BATCH_JOBS = 10_000_000
 

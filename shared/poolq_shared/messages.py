@@ -4,21 +4,28 @@ These are stored formats: a later release must read all that an earlier one wrot
 added with a default; any other change needs a new `FORMAT`.
 """
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
+from poolq_shared.boxes import Shape
 from poolq_shared.dtypes import NAMES, Array, DType
 from poolq_shared.errors import NetworkNotRead, NotAllocated, OutOfBounds, PoolqError, Unsupported
 from poolq_shared.limits import MAX_RANK, MAX_REQUEST_BYTES
+from poolq_shared.meaning import Meaning
 from poolq_shared.profile import Stage
 from poolq_shared.status import StatusCode
 from poolq_shared.tensors import Inputs
+from poolq_shared.tiling.blueprint import Blueprint
+from poolq_shared.tiling.tiles import Tile
 
 FORMAT = 1
 
 Stamp = tuple[int, int]  # A file's size, and its time of change in nanoseconds.
+_Hex = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,64}\Z")]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 _DType = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -42,12 +49,39 @@ class Tensor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, g
     place: Place | None = None  # If set, its field in Redis is empty, and only says that it exists.
 
 
+class Row(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A job's place in a stacked output."""
+
+    position: int
+    id: bytes
+    shape: Shape = ()
+    retried: bool = False  # Whether it joins the rows that the output has already.
+
+
 class Target(msgspec.Struct, frozen=True, omit_defaults=True):
     """The file that a job's output goes to."""
 
     path: bytes
     overwrite: bool = False
     by_worker: bool = False  # Otherwise the output travels, and whoever collects it writes it.
+    recipe: _Hex = "0"  # A digest of all that the output depends on.
+    meaning: Meaning = Meaning()
+    row: Row | None = None
+
+    @property
+    def file(self) -> Path:
+        return Path(os.fsdecode(self.path))
+
+
+class Tiling(msgspec.Struct, frozen=True):
+    """Makes a job a tiled one. Its tiles are the jobs of another batch."""
+
+    blueprint: Blueprint
+    batch: _Hex
+    gate: str
+    # Whether its producer has recorded the tiles, and its collector assembles them. Otherwise the
+    # workers do both.
+    fed: bool
 
 
 class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -60,6 +94,10 @@ class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
     stamp: Stamp | None = None  # If set, the worker reads `source`, and `x` does not travel.
     target: Target | None = None
     output_at: Place | None = None  # Room for the outputs of the first attempt.
+    levels: int = 0
+    tiling: Tiling | None = None  # If set, nothing travels with the job itself.
+    tile: Tile | None = None  # Set if it is a tile, whose arrays then hold only its span.
+    whole: Shape = ()  # The shape of the input that it is a tile of.
 
     def tensors(self) -> list[Tensor]:
         """The inputs that travel, in the order in which they are stored."""
@@ -73,7 +111,7 @@ class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
         return Inputs._make(tensor and next(rest) for tensor in self._travelling())
 
     def _travelling(self) -> tuple[Tensor | None, ...]:
-        return None if self.stamp else self.x, self.mask, self.indices
+        return None if self.stamp or self.tiling else self.x, self.mask, self.indices
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
@@ -92,6 +130,8 @@ class Result(msgspec.Struct, array_like=True, gc=False):
     tensors: tuple[Tensor, ...] = ()
     target: Target | None = None
     profile: int | None = None  # A position in its report's `profiles`.
+    tile: Tile | None = None
+    tiling: Tiling | None = None  # Set if the output is still to be assembled from tiles.
 
 
 class Report(msgspec.Struct, array_like=True):

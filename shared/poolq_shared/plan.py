@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from poolq_shared.boxes import Shape
 from poolq_shared.color import to_rgb
 from poolq_shared.dtypes import DTYPES, DType, is_float, native, output_dtype
 from poolq_shared.errors import OutOfBounds, ParameterMismatch, Unsupported, invalid
@@ -15,8 +16,6 @@ from poolq_shared.limits import MAX_RANK, MAX_TENSOR_BYTES
 from poolq_shared.pooling import DEFAULT_P, INDEX_TYPES, SELECTIONS, Pooling
 from poolq_shared.problem import Problem
 from poolq_shared.windows import lay_windows, pooled_shape
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +33,23 @@ class Plan:
     output_dtypes: tuple[DType, ...]  # Of the output, then of the indices if they are saved.
     output_bytes: int
 
+    @property
+    def axes(self) -> dict[int, Axis]:
+        """The windows of each pooled axis, by its position."""
+        return dict(zip(self.pooled, self.problem.axes[-len(self.pooled) :], strict=True))
 
-def plan_for(pooling: Pooling, x: Any, mask: Any = None, indices: Any = None) -> Plan:
-    """Plans for anything with a `shape` and a `dtype`, or raises the reason why it cannot run."""
+
+def plan_for(
+    pooling: Pooling, x: Any, mask: Any = None, indices: Any = None, most: int = MAX_TENSOR_BYTES
+) -> Plan:
+    """Plans for anything with a `shape` and a `dtype`, or raises the reason why it cannot run.
+
+    Neither the input nor an output may take more than `most` bytes.
+    """
     if mask is None and indices is None and pooling.input_shape is None:
-        return plan(pooling, x.shape, x.dtype)
+        return plan(pooling, x.shape, x.dtype, most)
     return _plan_with(
-        pooling, *(a if a is None else _Kind(a.shape, a.dtype) for a in (x, mask, indices))
+        pooling, most, *(a if a is None else _Kind(a.shape, a.dtype) for a in (x, mask, indices))
     )
 
 
@@ -50,15 +59,17 @@ class _Kind(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _plan_with(pooling: Pooling, x: _Kind, mask: _Kind | None, indices: _Kind | None) -> Plan:
-    resolved = plan(pooling, *x)
+def _plan_with(
+    pooling: Pooling, most: int, x: _Kind, mask: _Kind | None, indices: _Kind | None
+) -> Plan:
+    resolved = plan(pooling, *x, most)
     if mask is not None:
         resolved = _with_mask(resolved, mask)
     return _with_indices(resolved, x.shape, indices)
 
 
 @lru_cache(maxsize=4096)
-def plan(pooling: Pooling, shape: Shape, dtype: DType) -> Plan:
+def plan(pooling: Pooling, shape: Shape, dtype: DType, most: int = MAX_TENSOR_BYTES) -> Plan:
     """The part of `plan_for` that does not depend on a mask or on indices."""
     dtype = native(dtype)
     backward = pooling.input_shape is not None
@@ -93,7 +104,7 @@ def plan(pooling: Pooling, shape: Shape, dtype: DType) -> Plan:
         _check_index_type(pooling, problem, fine)
         output_dtypes.append(DTYPES[pooling.index_type])
         problem = _indexed(problem, pooling, output_dtypes[1])
-    _bytes("input", shape, dtype)
+    _bytes("input", shape, dtype, most)
     return Plan(
         pooling,
         layout,
@@ -104,7 +115,7 @@ def plan(pooling: Pooling, shape: Shape, dtype: DType) -> Plan:
         channel_axis,
         problem,
         tuple(output_dtypes),
-        sum(_bytes("output", output_shape, each) for each in output_dtypes),
+        sum(_bytes("output", output_shape, each, most) for each in output_dtypes),
     )
 
 
@@ -225,10 +236,8 @@ def _with_indices(resolved: Plan, shape: Shape, indices: _Kind | None) -> Plan:
     return replace(resolved, problem=_indexed(problem, pooling, DTYPES[name]))
 
 
-def _bytes(what: str, shape: Shape, dtype: DType) -> int:
+def _bytes(what: str, shape: Shape, dtype: DType, most: int) -> int:
     size = math.prod(shape) * dtype.itemsize
-    if size > MAX_TENSOR_BYTES:
-        raise OutOfBounds(
-            f"an {what} of shape {shape} takes {size:,} bytes; the limit is {MAX_TENSOR_BYTES:,}"
-        )
+    if size > most:
+        raise OutOfBounds(f"an {what} of shape {shape} takes {size:,} bytes; the limit is {most:,}")
     return size

@@ -1,6 +1,7 @@
 """A job's profile: where its time went, stage by stage."""
 
 import time
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any
 
@@ -60,3 +61,19 @@ class Stopwatch:
     def stage(self, name: str, exec_type: str) -> Stage:
         real, cpu = time.perf_counter_ns() - self._real, time.process_time_ns() - self._cpu
         return Stage(name, StageStatus.EXECUTED, exec_type, real / 1000, cpu / 1000)
+
+
+def totals(stages: Iterable[Stage]) -> list[Stage]:
+    """One stage of each name, with the time of all. The first to name its kernel or route does."""
+    sums: dict[str, Stage] = {}
+    for stage in stages:
+        if (so_far := sums.get(stage.layer_type)) is not None:
+            stage = Stage(
+                stage.layer_type,
+                so_far.status if so_far.status == StageStatus.EXECUTED else stage.status,
+                so_far.exec_type or stage.exec_type,
+                so_far.real_time_us + stage.real_time_us,
+                so_far.cpu_us + stage.cpu_us,
+            )
+        sums[stage.layer_type] = stage
+    return list(sums.values())

@@ -1,6 +1,6 @@
 """Loaded by workers that have this folder on their path. It makes marked inputs misbehave.
 
-The mark is the input's first two elements: a code from tests/marks.py, and a number of seconds.
+The mark is the input's first two elements: a code from tests/marks.py, and seconds or bytes.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ import time
 meeting = threading.Barrier(2)
 
 
-def misbehave(code, seconds):
+def misbehave(code, seconds, size):
     if code == -9001:
         time.sleep(seconds)
     elif code == -9002:
@@ -28,6 +28,8 @@ def misbehave(code, seconds):
         import cupy
 
         cupy.RawKernel('extern "C" __global__ void k(int* p) { *p = 1; }', "k")((1,), (1,), (8,))
+    elif code == -9008 and size > seconds:
+        raise MemoryError("marked to need small tiles")
 
 
 def install():
@@ -39,7 +41,7 @@ def install():
         if x.dtype == "float32" and x.size >= 2:
             rows = x.reshape(len(x), -1)
             for code, seconds in rows[rows[:, 0] < -9000][:, :2].tolist():
-                misbehave(code, seconds)
+                misbehave(code, seconds, x.nbytes)
         return operands_of(x, *rest, **named)
 
     arrays.Operands = checking

@@ -161,8 +161,9 @@ def test_files_go_in_and_out(client, tmp_path):
     assert_max2([np.asarray(Image.open(tmp_path / "small.png"))], [expected])
     assert job.result() == tmp_path / "small.png"
     assert_max2([client.submit(io.BytesIO(cell.read_bytes()), MAX2).result(60)], [expected])
+    (tmp_path / "theirs.png").touch()
     with pytest.raises(poolq.GeneralError, match="exists"):
-        client.submit(cell, MAX2, out=tmp_path / "small.png")
+        client.submit(cell, MAX2, out=tmp_path / "theirs.png")
 
     paths = client.map([cell, plain()], MAX2, out=tmp_path / "many").results(60)
     assert paths == [tmp_path / "many" / "cell.png", tmp_path / "many" / "1.npy"]

@@ -65,16 +65,21 @@ def test_a_map_of_ten_times_maxmemory_finishes(make_fleet):
 def test_a_wait_that_nothing_can_end_names_the_batch_that_holds_the_room(make_fleet):
     fleet = make_fleet(*SMALL)
     fleet.start("--nireq", 1)
-    x, same = plain(0, (1280, 1024)), poolq.Pooling("max", 1)
+    x, same = plain(0, (800, 1024)), poolq.Pooling("max", 1)
     with poolq.connect(fleet.url) as other:
-        hoard = other.submit(x, same)
-        hoard.wait(60)
-        with pytest.raises(poolq.RequestBusy, match=hoard.id[:-2]):
+        hoard = []
+        for _ in range(3):
+            hoard.append(other.submit(x, same))
+            hoard[-1].wait(60)
+        with pytest.raises(poolq.RequestBusy, match=hoard[0].id[:-2]):
             fleet.client.submit(x, same)
-        hoard.result()
+        for job in hoard:
+            job.result()
     assert np.array_equal(fleet.client.submit(x, same).result(60), x)
-    with pytest.raises(poolq.OutOfBounds, match="raise its maxmemory"):
-        fleet.client.submit(np.zeros((4096, 4096), np.uint8), same)
+    larger_than_redis = np.tile(x, (3, 3))
+    assert np.array_equal(
+        fleet.client.submit(larger_than_redis, same).result(60), larger_than_redis
+    )
 
 
 def test_when_something_else_fills_redis_accepted_jobs_finish_once_there_is_room(make_fleet):

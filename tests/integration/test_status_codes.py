@@ -50,4 +50,5 @@ def test_each_status_is_reached_through_the_public_api(client, status):
     with pytest.raises(poolq.PoolqError, match=rf"^\[ {status.name} \] \w") as raised:
         REACH[status.name](client)
     assert raised.value.status is status
-    assert type(raised.value) is getattr(poolq, type(raised.value).__name__)
+    (public,) = (kind for kind in poolq.PoolqError.__subclasses__() if kind.status is status)
+    assert isinstance(raised.value, getattr(poolq, public.__name__))

@@ -86,7 +86,7 @@ def test_a_frozen_worker_that_wakes_alters_no_result(fleet, tmp_path):
     assert [job.outcome().worker for job in jobs] == [other.name] * 2
     assert_max2([jobs[0].result(), np.load(out)], [x, x])
     assert out.stat().st_ino == written.st_ino
-    assert sorted(path.name for path in tmp_path.glob("*.*")) == ["x.npy", "y.npy"]
+    assert sorted(path.name for path in tmp_path.rglob("*.[np]*")) == [".poolq", "x.npy", "y.npy"]
     assert fleet.redis.raw.xlen(f"poolq:batch:{jobs[0].id[:-2]}:outcomes") == 1
     assert fleet.redis.keys("poolq:outputs:*") == []
 

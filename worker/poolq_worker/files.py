@@ -1,18 +1,20 @@
 """The files that a worker opens itself, when only their paths travel."""
 
-import filecmp
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from poolq_shared import formats
+from poolq_shared import boxes, formats, outputs
 from poolq_shared.access import is_allowed, stamp_of
 from poolq_shared.dtypes import Array, native
 from poolq_shared.errors import NotFound, OutOfBounds, PoolqError
+from poolq_shared.formats.interface import Source
 from poolq_shared.ledger.attempts import Attempt, Finished, still_wanted
 from poolq_shared.ledger.server import Server
 from poolq_shared.messages import JobSpec, Result, Target, failure
+from poolq_shared.pooling import Pooling
 from poolq_shared.profile import Stopwatch
 from poolq_shared.status import StatusCode
 
@@ -27,10 +29,16 @@ def allowed_path(name: bytes, folders: Sequence[str]) -> Path:
     return Path(real)
 
 
+def check_target(target: Target, folders: Sequence[str]) -> None:
+    allowed_path(target.path, folders)
+    allowed_path(os.fsencode(outputs.private(target.file, "work") / target.recipe), folders)
+
+
 def unchanged_source(spec: JobSpec, folders: Sequence[str]) -> Path:
     path = allowed_path(spec.source, folders)
     try:
-        same = stamp_of(path) == spec.stamp
+        # A folder may have a million files, so it is compared before and after its tiles instead.
+        same = (spec.tile is not None and path.is_dir()) or stamp_of(path) == spec.stamp
     except OSError:
         same = False
     if not same:
@@ -41,9 +49,16 @@ def unchanged_source(spec: JobSpec, folders: Sequence[str]) -> Path:
     return path
 
 
-def read_input(spec: JobSpec, folders: Sequence[str]) -> Array:
-    x = formats.load(unchanged_source(spec, folders), spec.key)
-    return x.astype(native(x.dtype), copy=False)
+def open_input(
+    spec: JobSpec, pooling: Pooling, folders: Sequence[str]
+) -> AbstractContextManager[Source]:
+    path = unchanged_source(spec, folders)
+    return formats.open_path(path, spec.key, labels=pooling.mode == "mode", within=folders)
+
+
+def read_input(spec: JobSpec, pooling: Pooling, folders: Sequence[str]) -> Array:
+    with open_input(spec, pooling, folders) as source:
+        return source.read(boxes.whole(source.shape)).astype(native(source.dtype), copy=False)
 
 
 def write_outputs(
@@ -54,33 +69,31 @@ def write_outputs(
     An attempt writes a draft, checks that it is current, and renames the draft. Each first removes
     the drafts of earlier attempts, so one that froze after its check has nothing left to rename.
     """
-    drafts: dict[int, tuple[Path, Path, Target]] = {}
+    drafts: dict[int, tuple[Path, Target]] = {}
     results: dict[int, Result] = {}
     watch = Stopwatch()
     for result, arrays, _ in finished:
         if result.target is not None and result.target.by_worker:
             try:
-                path = allowed_path(result.target.path, folders)
-                *earlier, draft = _draft_names(path, attempt, result.index)
-                formats.write_draft(draft, path, arrays, replacing=earlier)
-                drafts[result.index] = draft, path, result.target
+                check_target(result.target, folders)
+                *earlier, draft = _draft_names(result.target.file, attempt, result.index)
+                outputs.write_draft(draft, result.target, arrays, replacing=earlier)
+                drafts[result.index] = draft, result.target
             except PoolqError as error:
                 results[result.index] = failure(result.index, error)
     if not drafts and not results:
         return finished
 
     wanted = still_wanted(server, attempt)
-    for index, (draft, path, target) in drafts.items():
+    for index, (draft, target) in drafts.items():
         try:
             if index in wanted:
-                # An earlier attempt may have died between its rename and its commit.
-                ours = attempt.number > 1 and _is_same(draft, path)
-                formats.publish(draft, path, overwrite=target.overwrite or ours)
+                outputs.publish(draft, target)
             results[index] = Result(index, StatusCode.OK, target=target)
         except PoolqError as error:
             results[index] = failure(index, error)
         finally:
-            draft.unlink(missing_ok=True)
+            outputs.remove(draft)
     store = watch.stage("store", "file").shared_by(len(results))
     stages = {id(job.stages): (*job.stages, store) for job in finished}
     return [
@@ -91,13 +104,6 @@ def write_outputs(
     ]
 
 
-def _is_same(draft: Path, path: Path) -> bool:
-    try:
-        return filecmp.cmp(draft, path, shallow=False)
-    except OSError:
-        return False
-
-
 def _draft_names(path: Path, attempt: Attempt, job: int) -> list[Path]:
     batch = attempt.request.partition(":")[0]
-    return [formats.draft_beside(path, f"{batch}-{job}-{n + 1}") for n in range(attempt.number)]
+    return [outputs.private(path, f"{batch}-{job}-{n + 1}.partial") for n in range(attempt.number)]

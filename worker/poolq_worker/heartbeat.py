@@ -76,7 +76,13 @@ class Heartbeat(threading.Thread):
         running = list(state.requests)
         busy = min(len(running), settings.nireq)
         worker = fleet.Worker(
-            settings.name, settings.device, os.getpid(), settings.nireq, busy, settings.allow
+            settings.name,
+            settings.device,
+            os.getpid(),
+            settings.nireq,
+            busy,
+            settings.allow,
+            settings.memory,
         )
         fleet.beat(server, worker, self._routes, settings.lease, running, leaving=self._leaving)
         while _casualties:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from poolq_shared.cores import parse_cores, prefer_cores, slots_and_threads, usable_cores
 from poolq_shared.launch import WorkerSettings
+from poolq_shared.memory import request_memory
 from poolq_shared.selection import choose_device
 
 
@@ -24,4 +25,7 @@ def pin(settings: WorkerSettings) -> WorkerSettings:
         device.kind, usable_cores(), settings.nireq, settings.nthreads
     )
     name = f"{device}-{secrets.token_hex(3)}@{socket.gethostname()}"
-    return replace(settings, device=str(device), nireq=slots, nthreads=threads, name=name)
+    memory = request_memory(device, slots, settings.memory)
+    return replace(
+        settings, device=str(device), nireq=slots, nthreads=threads, memory=memory, name=name
+    )

@@ -1,29 +1,56 @@
 """Reads a claimed request, and settles how this worker will run it."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 
 from poolq_shared.config import ModelConfig
-from poolq_shared.devices import CPU, Device
+from poolq_shared.devices import CPU, Device, parse_device
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.launch import WorkerSettings
 from poolq_shared.ledger.attempts import Attempt
+from poolq_shared.ledger.server import Server
 from poolq_shared.messages import JobSpec, decode_request, encode
 from poolq_shared.placement import parse_placement, streams_on
 from poolq_shared.pooling import Pooling
+from poolq_shared.precision import may_halve
 from poolq_worker.engine import Tuning
 
 
-def read_request(attempt: Attempt) -> tuple[Pooling, ModelConfig, list[JobSpec]]:
+class Work(NamedTuple):
+    """One attempt at a request, as this worker will run it."""
+
+    server: Server
+    attempt: Attempt
+    pooling: Pooling
+    config: ModelConfig
+    device: Device
+    tuning: Tuning
+    allow: Sequence[str]
+    memory: int
+
+    @property
+    def halve(self) -> bool:
+        return may_halve(self.config, self.pooling)
+
+
+def read_request(
+    server: Server, settings: WorkerSettings, attempt: Attempt
+) -> tuple[Work, list[JobSpec]]:
     """Its settings are checked again here, so only valid ones reach a kernel's source."""
     request = decode_request(attempt.description)
     specs = {spec.index: spec for spec in request.jobs if spec.x is not None}
     try:
         jobs = [specs[job] for job in attempt.jobs]
-        return *_settings(encode((request.pooling, request.config))), jobs
+        pooling, config = _settings(encode((request.pooling, request.config)))
     except (TypeError, KeyError) as error:
         raise NetworkNotRead(f"the request cannot be read: {error!r}") from error
+    device = parse_device(settings.device)
+    tuning = _tuning_for(settings, config, device)
+    work = Work(server, attempt, pooling, config, device, tuning, settings.allow, settings.memory)
+    return work, jobs
 
 
 @lru_cache(maxsize=256)
@@ -32,7 +59,7 @@ def _settings(encoded: bytes) -> tuple[Pooling, ModelConfig]:
     return Pooling(**pooling), ModelConfig(**config)
 
 
-def tuning_for(settings: WorkerSettings, config: ModelConfig, device: Device) -> Tuning:
+def _tuning_for(settings: WorkerSettings, config: ModelConfig, device: Device) -> Tuning:
     placement = parse_placement(config.device)
     return Tuning(
         threads=min(settings.nthreads, config.num_threads or settings.nthreads),

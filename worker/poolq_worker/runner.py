@@ -1,6 +1,5 @@
 """Runs the jobs of a claimed request on this worker's device."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from poolq_shared import segments
-from poolq_shared.devices import CPU, Device, parse_device
-from poolq_shared.errors import NotAllocated, PoolqError, Unexpected
+from poolq_shared.devices import CPU
+from poolq_shared.errors import NotAllocated, PoolqError
 from poolq_shared.launch import WorkerSettings
 from poolq_shared.ledger.attempts import Attempt, Finished
 from poolq_shared.ledger.server import Server
@@ -25,15 +24,16 @@ from poolq_shared.messages import (
     tensor_of,
 )
 from poolq_shared.plan import Plan, can_stack, plan_for, stacked
-from poolq_shared.pooling import Pooling
-from poolq_shared.precision import for_travel, may_halve
+from poolq_shared.precision import for_travel
 from poolq_shared.profile import Stage, StageStatus, Stopwatch
 from poolq_shared.status import StatusCode
 from poolq_shared.tensors import Inputs
-from poolq_worker.engine import Tuning, engine_for, engine_is_broken
+from poolq_worker.coordinator import coordinate
+from poolq_worker.engine import engine_for
+from poolq_worker.faults import failed, fault_of
 from poolq_worker.files import read_input, write_outputs
-from poolq_worker.logs import log
-from poolq_worker.requests import read_request, tuning_for
+from poolq_worker.requests import Work, read_request
+from poolq_worker.tiled import exceeds_memory, run_in_tiles
 
 # What another device might not meet.
 _DEVICE_FAULTS = (StatusCode.NOT_ALLOCATED, StatusCode.NETWORK_NOT_LOADED)
@@ -42,56 +42,58 @@ _DEVICE_FAULTS = (StatusCode.NOT_ALLOCATED, StatusCode.NETWORK_NOT_LOADED)
 Loaded = tuple[JobSpec, Inputs]
 
 
-def run_attempt(server: Server, settings: WorkerSettings, attempt: Attempt) -> list[Finished]:
-    """A result for each job, but for those that HETERO passes on. Raises if Redis is away."""
+def run_attempt(
+    server: Server, settings: WorkerSettings, attempt: Attempt
+) -> list[Finished] | None:
+    """A result for each job, but for those that HETERO passes on. Raises if Redis is away.
+
+    None means that its job has been handed out as tiles.
+    """
     try:
-        pooling, config, specs = read_request(attempt)
+        work, specs = read_request(server, settings, attempt)
     except PoolqError as error:
         return [Finished(failure(job, error)) for job in attempt.jobs]
-    device = parse_device(settings.device)
-    tuning = tuning_for(settings, config, device)
     # On the CPU, streams are threads that each take a part of the pack.
-    count = min(tuning.streams, len(specs)) if device == CPU else 1
-    tuning = tuning._replace(threads=max(1, tuning.threads // max(count, 1)))
-    runner = _Runner(
-        server, attempt, settings.allow, device, pooling, tuning, may_halve(config, pooling)
-    )
+    count = min(work.tuning.streams, len(specs)) if work.device == CPU else 1
+    if len(specs) == 1 and specs[0].tiling is not None:
+        if (result := coordinate(work, specs[0], specs[0].tiling)) is None:
+            return None
+        return [result]
     if count > 1:
+        tuning = work.tuning._replace(threads=max(1, work.tuning.threads // count))
+        runner = _Runner(work._replace(tuning=tuning))
         parts = _streams(count).map(runner.run, (specs[i::count] for i in range(count)))
         finished = [job for part in parts for job in part]
     else:
-        finished = runner.run(specs)
+        finished = _Runner(work).run(specs)
     if attempt.can_pass_on:
         finished = [job for job in finished if job.result.status not in _DEVICE_FAULTS]
     return write_outputs(server, attempt, finished, settings.allow)
 
 
 class _Runner(NamedTuple):
-    server: Server
-    attempt: Attempt
-    allow: Sequence[str]
-    device: Device
-    pooling: Pooling
-    tuning: Tuning
-    halve: bool
+    work: Work
 
     def run(self, specs: Sequence[JobSpec]) -> list[Finished]:
-        watch = Stopwatch()
+        work, watch = self.work, Stopwatch()
         wanted = [(spec.index, spec.tensors()) for spec in specs]
         found = read_jobs(
-            self.server, self.attempt.inputs, wanted, borrow=True, fetched=self.attempt.lone_chunk
+            work.server, work.attempt.inputs, wanted, borrow=True, fetched=work.attempt.lone_chunk
         )
-        finished = []
+        finished, large = [], []
         alike: dict[object, list[Loaded]] = defaultdict(list)
         for spec, arrays in zip(specs, found, strict=True):
             try:
                 if isinstance(arrays, PoolqError):
                     raise arrays
                 inputs = spec.inputs(arrays)
+                if spec.tile is not None or exceeds_memory(work, spec):
+                    large.append((spec, inputs))
+                    continue
                 if spec.stamp:
-                    inputs = inputs._replace(x=read_input(spec, self.allow))
+                    inputs = inputs._replace(x=read_input(spec, work.pooling, work.allow))
             except PoolqError as error:
-                finished.append(_failed(spec, error))
+                finished.append(failed(spec, error))
             else:
                 alike[inputs.x.shape, inputs.x.dtype, spec.mask, spec.indices].append(
                     (spec, inputs)
@@ -100,34 +102,26 @@ class _Runner(NamedTuple):
         load = watch.stage("load", " and ".join(sorted(routes))).shared_by(max(len(specs), 1))
         for jobs in alike.values():
             finished += self._run_alike(jobs, load)
-        return finished
+        return finished + [run_in_tiles(work, spec, inputs, load) for spec, inputs in large]
 
     def _run_alike(self, jobs: Sequence[Loaded], load: Stage) -> list[Finished]:
         """Pools jobs of one shape in one call. If that fails, each job is tried alone."""
         try:
             return self._pool(jobs, load)
-        except PoolqError as error:
-            fault = error
-        except MemoryError as error:
-            fault = NotAllocated(f"the worker is out of memory: {error}")
         except Exception as error:
-            log.exception("a job met a bug")
-            fault = Unexpected(f"{error!r}; the worker's log has the traceback")
-        if engine_is_broken(self.device):
-            log.error(
-                "the CUDA context is broken, so this process makes way for another: %s", fault
-            )
-            os._exit(os.EX_SOFTWARE)
-        if len(jobs) == 1:
-            return [_failed(jobs[0][0], fault)._replace(stages=[load])]
-        return self._run_apart(jobs, load)
+            fault = fault_of(error, self.work.device)
+        if len(jobs) > 1:
+            return self._run_apart(jobs, load)
+        if isinstance(fault, NotAllocated):
+            return [run_in_tiles(self.work, *jobs[0], load)]
+        return [failed(jobs[0][0], fault)._replace(stages=[load])]
 
     def _run_apart(self, jobs: Sequence[Loaded], load: Stage) -> list[Finished]:
         return [finished for job in jobs for finished in self._run_alike([job], load)]
 
     def _pool(self, jobs: Sequence[Loaded], load: Stage) -> list[Finished]:
         inputs = jobs[0][1]
-        resolved = plan_for(self.pooling, *inputs)
+        resolved = plan_for(self.work.pooling, *inputs)
         if len(jobs) == 1 and (place := jobs[0][0].output_at):
             return [self._pool_in_place(jobs[0][0], resolved, inputs, place, load)]
         if len(jobs) > 1:
@@ -136,7 +130,7 @@ class _Runner(NamedTuple):
             resolved = stacked(resolved, len(jobs))
             columns = zip(*(inputs for _, inputs in jobs), strict=True)
             inputs = Inputs._make(None if c[0] is None else np.array(c) for c in columns)
-        pooled = engine_for(self.device).run(resolved, inputs, self.tuning)
+        pooled = engine_for(self.work.device).run(resolved, inputs, self.work.tuning)
         stages = (load, *(stage.shared_by(len(jobs)) for stage in pooled.stages))
         outputs = (
             list(zip(*pooled.arrays, strict=True)) if len(jobs) > 1 else [tuple(pooled.arrays)]
@@ -144,7 +138,7 @@ class _Runner(NamedTuple):
         whole, finished = tuple(map(describe, outputs[0])), []
         for (spec, _), arrays in zip(jobs, outputs, strict=True):
             tensors = whole
-            if self.halve and not (spec.target and spec.target.by_worker):
+            if self.work.halve and not (spec.target and spec.target.by_worker):
                 tensors, arrays = zip(*(for_travel(array, True) for array in arrays), strict=True)
             result = Result(spec.index, StatusCode.OK, "", tensors, spec.target)
             finished.append(Finished(result, arrays, stages))
@@ -154,10 +148,10 @@ class _Runner(NamedTuple):
         self, spec: JobSpec, resolved: Plan, inputs: Inputs, place: Place, load: Stage
     ) -> Finished:
         """Pools from shared memory into it. Later attempts store their outputs in Redis."""
-        engine = engine_for(self.device)
+        engine = engine_for(self.work.device)
         engine.keep_near(segments.mapped(place.segment))
-        if self.attempt.number > 1:
-            arrays, stages = engine.run(resolved, inputs, self.tuning)
+        if self.work.attempt.number > 1:
+            arrays, stages = engine.run(resolved, inputs, self.work.tuning)
             result = Result(
                 spec.index, StatusCode.OK, "", tuple(map(describe, arrays)), spec.target
             )
@@ -167,7 +161,7 @@ class _Runner(NamedTuple):
             tensors.append(tensor_of(resolved.output_shape, dtype, place))
             place = segments.after(tensors[-1])
         output, *indices = map(segments.view, tensors)
-        arrays, stages = engine.run(resolved, inputs, self.tuning, output)
+        arrays, stages = engine.run(resolved, inputs, self.work.tuning, output)
         for target, source in zip(indices, arrays[1:], strict=True):
             segments.copy(target, source)
         result = Result(spec.index, StatusCode.OK, "", tuple(tensors), spec.target)
@@ -178,9 +172,3 @@ class _Runner(NamedTuple):
 @cache
 def _streams(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, thread_name_prefix="poolq-stream")
-
-
-def _failed(spec: JobSpec, error: PoolqError) -> Finished:
-    if spec.source and os.fsdecode(spec.source) not in error.message:
-        error = type(error)(f"{os.fsdecode(spec.source)}: {error.message}")
-    return Finished(failure(spec.index, error))

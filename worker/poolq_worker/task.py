@@ -9,6 +9,7 @@ from celery.worker.request import Request
 
 from poolq_shared.errors import GeneralError
 from poolq_shared.ledger.attempts import claim, commit
+from poolq_shared.ledger.tiles import park
 from poolq_worker.app import app
 from poolq_worker.heartbeat import Casualty, note_casualty
 from poolq_worker.logs import configure_logging, log
@@ -37,6 +38,10 @@ def _run(task: Any, request: str) -> None:
         if attempt is None:
             return
         finished = run_attempt(server, settings, attempt)
+        if finished is None:
+            park(server, attempt)
+            log.info("request %s waits for its tiles", request)
+            return
         committed = commit(server, attempt, finished)
     except GeneralError as error:  # Its lease will expire, and it will run again.
         log.warning("request %s was dropped: %s", request, error)

@@ -7,16 +7,20 @@ from typing import Any
 
 import click
 
+from poolq.audience import least_memory
 from poolq.cli import options
-from poolq.cli.inputs import expand, input_options, order_like
+from poolq.cli.inputs import input_options, read_orders
 from poolq.cli.terminal import human_bytes, say, table
 from poolq.client import connect
-from poolq.intake import Checked, Order, check
+from poolq.intake import Checked, Order, opened
 from poolq.packing import Packer
+from poolq.routes import blueprint_for, direct_route
 from poolq_shared.config import ModelConfig
 from poolq_shared.cores import slots_and_threads, usable_cores
 from poolq_shared.errors import PoolqError, Unsupported
 from poolq_shared.ledger.address import URL_VARIABLE
+from poolq_shared.ledger.fleet import Worker
+from poolq_shared.memory import request_memory
 from poolq_shared.routing import able_devices
 from poolq_shared.selection import usable_devices
 
@@ -34,18 +38,18 @@ def plan(redis: str | None, as_json: bool, **flags: Any) -> int:
 
     The devices are those of the live workers if a Redis is named, and otherwise this host's.
     """
-    pooling, config = options.settings_from(flags)
+    config = options.config_from(flags)
     with options.as_usage_error():
-        like = order_like(pooling, flags)
-        orders = [like._replace(x=path) for path in expand(flags["inputs"])]
+        orders = read_orders(flags)
     fleet = _fleet(redis)
-    devices = able_devices(config, (device for device, _ in fleet))
+    devices = able_devices(config, (each.device for each in fleet))
+    able = [each for each in fleet if each.device in devices]
     previews = [_preview(order) for order in orders]
     jobs = [_describe(*pair) for pair in zip(orders, previews, strict=True)]
     totals = {
         name: sum(job.get(name, 0) for job in jobs) for name in ("input_bytes", "output_bytes")
     }
-    requests = _count_requests(previews, config, sum(n for device, n in fleet if device in devices))
+    requests = _count_requests(previews, config, able)
     if as_json:
         print(json.dumps({"jobs": jobs, **totals, "requests": requests, "devices": devices}))
     else:
@@ -56,17 +60,18 @@ def plan(redis: str | None, as_json: bool, **flags: Any) -> int:
     return int(any("error" in job for job in jobs))
 
 
-def _fleet(redis: str | None) -> list[tuple[str, int]]:
-    """Each worker's device and slots."""
+def _fleet(redis: str | None) -> list[Worker]:
     if redis or os.environ.get(URL_VARIABLE):
         with connect(redis) as client:
-            return [(worker.device, worker.slots) for worker in client.workers()]
-    return [(str(d), slots_and_threads(d.kind, usable_cores(), 0, 0)[0]) for d in usable_devices()]
+            return client.workers()
+    slots = {d: slots_and_threads(d.kind, usable_cores(), 0, 0)[0] for d in usable_devices()}
+    return [Worker("", str(d), 0, n, 0, ("/",), request_memory(d, n)) for d, n in slots.items()]
 
 
 def _preview(order: Order) -> Checked | PoolqError:
     try:
-        return check(order, load=False)
+        with opened(order, check_output=False) as job:
+            return job
     except PoolqError as error:
         return error
 
@@ -74,35 +79,41 @@ def _preview(order: Order) -> Checked | PoolqError:
 def _describe(order: Order, found: Checked | PoolqError) -> dict[str, Any]:
     if isinstance(found, PoolqError):
         return {"input": str(order.x), "error": str(found)}
-    resolved = found.plan
+    first, last, shape = found.plans[0], found.plans[-1], found.source.shape
     try:
-        key = resolved.pooling.network_config(found.shape, resolved.problem.dtype)
+        key = found.pooling.network_config(shape, first.problem.dtype)
     except Unsupported:
         key = None
     return {
         "input": str(order.x),
-        "shape": found.shape,
-        "dtype": resolved.problem.dtype.name,
-        "output_shape": resolved.output_shape,
-        "output_dtype": resolved.problem.out_dtype.name,
+        "shape": shape,
+        "dtype": first.problem.dtype.name,
+        "output_shape": last.output_shape,
+        "output_dtype": last.problem.out_dtype.name,
         "input_bytes": found.input_bytes,
-        "output_bytes": resolved.output_bytes,
+        "output_bytes": sum(each.output_bytes for each in found.plans),
         "miopen_key": key,
     }
 
 
 def _count_requests(
-    previews: Sequence[Checked | PoolqError], config: ModelConfig, slots: int
+    previews: Sequence[Checked | PoolqError], config: ModelConfig, workers: Sequence[Worker]
 ) -> int:
-    packer, requests, pooling = Packer(config, len(previews), slots), 0, None
-    for found in previews:
-        if isinstance(found, Checked):
-            if found.plan.pooling != pooling:
-                pooling = found.plan.pooling
-                packer.reset()
-            requests += not packer.jobs
-            if packer.add(found.input_bytes, found.plan.output_bytes):
-                packer.reset()
+    """Takes it that the workers can write the outputs, and counts tiles as for `.npy`."""
+    packer, requests, settings = Packer(len(previews), sum(w.slots for w in workers)), 0, None
+    memory = least_memory(workers)
+    for job in previews:
+        if not isinstance(job, Checked):
+            continue
+        if (route := direct_route(job, memory)).memory:
+            requests += sum(step.tile_count for step in blueprint_for(job, route).steps())
+            continue
+        if (job.pooling, job.order.config) != settings:
+            settings = job.pooling, job.order.config
+            packer.reset()
+        requests += not packer.jobs
+        if packer.add(job.order.config or config, job.input_bytes, job.plans[0].output_bytes):
+            packer.reset()
     return requests
 
 

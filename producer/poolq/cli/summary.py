@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from poolq.cli.terminal import printable, say, table
 from poolq.outcome import Outcome
+from poolq.targets import UP_TO_DATE
 
 _FAILURES_SHOWN = 20
 
@@ -23,13 +24,15 @@ def summarize(
     if len(failed) > _FAILURES_SHOWN:
         say(f"... and {len(failed) - _FAILURES_SHOWN} more, which --json lists")
     done = len(outcomes) - len(failed)
+    skipped = sum(outcome.message == UP_TO_DATE for outcome in outcomes)
     if as_json:
         jobs = [_as_json(outcome, profile) for outcome in outcomes]
         print(json.dumps({"batch": batch, "ok": done, "failed": len(failed), "jobs": jobs}))
     elif len(outcomes) == done == 1:
-        print(printable(f"Wrote {outcomes[0].output}"))
+        output = outcomes[0].output
+        print(printable(f"{output} is up to date" if skipped else f"Wrote {output}"))
     else:
-        print(f"{done} of {len(outcomes)} jobs OK")
+        print(f"{done} of {len(outcomes)} jobs OK", *[f"({skipped} up to date)"] * bool(skipped))
     if profile and not as_json:
         print(_profile_table(outcomes))
     return int(bool(failed))

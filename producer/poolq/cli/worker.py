@@ -10,6 +10,7 @@ from poolq_shared.devices import parse_device
 from poolq_shared.launch import WORKER_COMMAND, WorkerSettings
 from poolq_shared.ledger.address import URL_VARIABLE, resolve_url
 from poolq_shared.ledger.fleet import DEFAULT_LEASE
+from poolq_shared.memory import parse_bytes
 
 
 @click.command()
@@ -37,6 +38,12 @@ from poolq_shared.ledger.fleet import DEFAULT_LEASE
     help="The kind of core to take first.",
 )
 @click.option(
+    "--memory",
+    type=parse_bytes,
+    metavar="SIZE",
+    help="For all its requests, such as 4GB; larger jobs are tiled. Default: half the host's.",
+)
+@click.option(
     "--allow",
     multiple=True,
     type=click.Path(exists=True, file_okay=False, resolve_path=True),
@@ -50,11 +57,11 @@ from poolq_shared.ledger.fleet import DEFAULT_LEASE
     help="Seconds of silence after which its requests run elsewhere.",
 )
 @options.redis_option
-def worker(redis: str | None, **flags: Any) -> None:
+def worker(redis: str | None, memory: int | None, **flags: Any) -> None:
     """Run jobs on one device, until SIGTERM or Ctrl-C."""
     with options.as_usage_error():
         parse_device(flags["device"] or "CPU")
-    settings = WorkerSettings(**flags)
+    settings = WorkerSettings(**flags, memory=memory or 0)
     # The worker replaces this process, so signals reach it and no password stays in its arguments.
     environment = {**os.environ, URL_VARIABLE: resolve_url(redis), **settings.to_environment()}
     os.execve(WORKER_COMMAND[0], WORKER_COMMAND, environment)

@@ -41,6 +41,11 @@ def size_of(server: Server, batch: str) -> int | None:
     return int(size)
 
 
+def is_growing(server: Server, batch: str) -> bool:
+    """Whether its producer is still adding jobs, or died while it was."""
+    return bool(server.call("HEXISTS", f"poolq:batch:{batch}", "growing"))
+
+
 def read_entries(server: Server, batch: str, after: tuple[int, int], block: float) -> list[Entry]:
     """The entries after a position, blocking up to `block` seconds for the first."""
     wait = ("BLOCK", max(1, round(block * 1000))) if block > 0 else ()
@@ -58,6 +63,8 @@ def pending_reason(server: Server, batch: str, index: int) -> PoolqError | None:
             return unknown(job)
         case "running":
             return ResultNotReady(f"{job} is running on {detail}")
+        case "tiled":
+            return ResultNotReady(f"{job} is running as tiles, {detail} of which are done")
         case "queued":
             return InferNotStarted(f"{job} is queued")
         case "unserved":

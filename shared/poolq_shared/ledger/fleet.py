@@ -19,6 +19,7 @@ class Worker(msgspec.Struct, frozen=True):
     slots: int
     busy: int
     allow: tuple[str, ...] = ()  # The folders whose files it may open.
+    memory: int = 0  # The bytes that one request may take there.
 
 
 def live_workers(server: Server) -> list[Worker]:

@@ -10,8 +10,9 @@ from poolq_shared.config import ModelConfig
 from poolq_shared.errors import NotFound, RequestBusy
 from poolq_shared.ledger.server import Full, Server, script_id
 from poolq_shared.ledger.stores import Field, writes
-from poolq_shared.messages import Report, Result, encode
+from poolq_shared.messages import Report, Result, Tiling, encode
 from poolq_shared.routing import route_of
+from poolq_shared.status import StatusCode
 
 # A request this small is reserved, stored and recorded in one round trip. If there turns out to be
 # no room, its bytes are dropped again.
@@ -29,8 +30,11 @@ class Draft:
     config: ModelConfig
     description: bytes  # The encoded `Request`.
     fields: list[Field]
-    refused: list[Result]  # The jobs that failed in the producer.
+    settled: list[Result]  # The jobs that the producer refused, or found done already.
     room: int  # Bytes that its inputs and outputs will take.
+    growing: bool = False  # Whether more requests may follow, until the batch is sealed.
+    tiling: Tiling | None = None  # That of its one job, if that is tiled.
+    parent: str = ""  # The request that it is a tile of.
 
 
 class NoRoom(NamedTuple):
@@ -47,6 +51,11 @@ def record(server: Server, draft: Draft, budget: int, *, block: bool) -> NoRoom 
     except Full:
         server.run("release", _inputs(draft), "")  # Drops whatever part of it was stored.
         return NoRoom(stalled=True, cursor=b"$")
+
+
+def seal(server: Server, batch: str) -> None:
+    """Says that the batch has all its jobs."""
+    server.call("HDEL", f"poolq:batch:{batch}", "growing")
 
 
 def await_room(server: Server, full: NoRoom, seconds: float) -> bool:
@@ -74,8 +83,9 @@ def _record_once(server: Server, draft: Draft, budget: int, block: bool) -> NoRo
     inputs = _inputs(draft)
     fields = [("request", draft.description), *draft.fields]
     reserve = (draft.batch, draft.first, inputs, draft.room, budget, draft.gate)
-    refused = {result.index for result in draft.refused}
-    jobs = (job for job in range(draft.first, draft.first + draft.count) if job not in refused)
+    settled = {result.index for result in draft.settled}
+    refused = sum(result.status != StatusCode.OK for result in draft.settled)
+    jobs = (job for job in range(draft.first, draft.first + draft.count) if job not in settled)
     request = {
         "id": f"{draft.batch}:{draft.first}",
         "batch": draft.batch,
@@ -89,8 +99,13 @@ def _record_once(server: Server, draft: Draft, budget: int, block: bool) -> NoRo
         "queue_timeout": f"{route.queue_timeout:g}" if route.queue_timeout else "",
         "time_limit": f"{route.time_limit:g}",
     }
-    counts = (draft.first, draft.count, len(fields), len(refused))
-    submit = (msgspec.json.encode(request), *counts, encode(Report(draft.refused)))
+    if draft.tiling is not None:
+        request["tiles"] = draft.tiling.batch
+    if draft.parent:
+        request["parent"] = draft.parent
+    counts = (draft.first, draft.count, len(fields), len(settled), refused)
+    flags = (int(draft.tiling is not None and draft.tiling.fed), int(draft.growing))
+    submit = (msgspec.json.encode(request), *counts, encode(Report(draft.settled)), *flags)
 
     if draft.room <= _HOPEFUL_BYTES and block:
         hopeful = [("EVALSHA", script_id("reserve"), 0, *reserve, 0), *writes(inputs, fields)]

@@ -58,6 +58,10 @@ def script_id(name: str) -> str:
     return _script(name).sha
 
 
+class Unreachable(GeneralError):
+    """An outage has outlasted the caller's patience."""
+
+
 class Full(Exception):
     """Redis is at `maxmemory`, and refused a write."""
 
@@ -137,7 +141,7 @@ class Server:
                     deadline = now + (self.patience if patience is None else patience)
                     continue
                 if now >= min(deadline, _caller_deadline.get()):
-                    raise GeneralError(
+                    raise Unreachable(
                         f"Redis at {self.address} is unreachable ({error}); "
                         "start it, or correct the URL"
                     ) from None

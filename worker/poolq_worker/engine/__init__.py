@@ -6,8 +6,9 @@ from poolq_shared.devices import CUPY_FIX, Device
 from poolq_shared.errors import NetworkNotLoaded, PoolqError
 from poolq_worker.engine.host import HostEngine
 from poolq_worker.engine.interface import Engine, Tuning
+from poolq_worker.engine.tiles import pool_tile
 
-__all__ = ["Engine", "Tuning", "engine_for", "engine_is_broken"]
+__all__ = ["Engine", "Tuning", "engine_for", "engine_is_broken", "pool_tile"]
 
 
 @cache

@@ -1,16 +1,7 @@
 #!lua flags=allow-oom
 -- Cancels one job, or with an empty index all the jobs of the listed requests. Returns how many.
--- A running request keeps its place in its gate until its attempt ends.
 
 local batch, index, token = ARGV[1], ARGV[2], ARGV[3]
-
-local function cancel(request, jobs, left)
-  decide(request, jobs, INFER_CANCELLED, 'the job was cancelled')
-  free_jobs(request.inputs, jobs)
-  update(request, {jobs = left})
-  if left == '' and request.state ~= 'running' then close_request(request) end
-  return #jobs
-end
 
 if index ~= '' then
   -- The token lets a caller that repeats this script, having lost the reply, learn that it won.
@@ -22,12 +13,14 @@ if index ~= '' then
     if job ~= index then left[#left + 1] = job end
   end
   call('SET', receipt, 1, 'EX', 600)
-  return cancel(request, {index}, table.concat(left, ' '))
+  return cancel_jobs(request, {index}, table.concat(left, ' '))
 end
 
 local count = 0
 for i = 4, #ARGV do
   local request = find_request(ARGV[i])
-  if request and request.jobs ~= '' then count = count + cancel(request, words(request.jobs), '') end
+  if request and request.jobs ~= '' then
+    count = count + cancel_jobs(request, words(request.jobs), '')
+  end
 end
 return count

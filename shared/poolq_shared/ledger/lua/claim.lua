@@ -11,7 +11,7 @@ if request.state == 'queued' then
   withdraw(request)
   update(request, {
     state = 'running', token = token, delivery = delivery, worker = worker, device = device,
-    started = TIMESTAMP, attempts = request.attempts + 1,
+    started = request.resumed and request.started or TIMESTAMP, attempts = request.attempts + 1,
   })
   call('ZADD', LEASES, NOW + lease, id)
 elseif request.token ~= token then

@@ -1,5 +1,5 @@
 #!lua flags=no-writes
--- Where a job stands: unknown, finished, running, queued, or queued with no live worker.
+-- Where a job stands: unknown, finished, running, tiled, queued, or queued with no live worker.
 
 local batch, index = ARGV[1], ARGV[2]
 
@@ -7,4 +7,9 @@ if tonumber(index) >= number_in(key('batch', batch), 'size') then return {'unkno
 local request = request_of_job(batch, index)
 if not request then return {'finished', ''} end
 if request.state == 'running' then return {'running', request.worker} end
-return {first_served(words(request.routes)) and 'queued' or 'unserved', request.routes}
+if not first_served(words(request.routes)) then return {'unserved', request.routes} end
+local tiles = request.tiles and key('batch', request.tiles)
+if tiles and (request.resumed or number_in(tiles, 'finished') > 0) then
+  return {'tiled', number_in(tiles, 'finished') .. ' of ' .. number_in(tiles, 'size')}
+end
+return {'queued', request.routes}

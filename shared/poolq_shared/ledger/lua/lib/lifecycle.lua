@@ -2,6 +2,9 @@
 --
 -- `request.jobs` lists the jobs that have no outcome yet. A job leaves that list in the same
 -- script that appends its outcome, so it gets exactly one.
+--
+-- A tiled job has a request of its own, whose `tiles` names the batch of its tiles. Their requests
+-- name it as their `parent`. It is parked while they run, and published again when they are over.
 
 local GENERAL_ERROR, NETWORK_NOT_LOADED, UNEXPECTED, INFER_CANCELLED = -1, -3, -7, -13
 
@@ -13,7 +16,22 @@ local function renew_batch(batch)
   end
 end
 
-local function open_request(fields)
+-- Publishes a parked request again, if its tiles are all finished or one is not OK.
+local function wake(request)
+  local tiles = key('batch', request.tiles)
+  local spoilt = number_in(tiles, 'failed') + number_in(tiles, 'cancelled') > 0
+  if spoilt or call('EXISTS', key('batch', request.tiles, 'open')) == 0 then
+    update(request, {state = 'held', sequence = ''})
+    enter_gate(request)
+  end
+end
+
+local function park(request)
+  update(request, {state = 'parked', token = ''})
+  wake(request)
+end
+
+local function open_request(fields, parked)
   local request = {id = fields.id}
   fields.state, fields.queues, fields.token = 'held', '', ''
   fields.worker, fields.device, fields.started = '', '', ''
@@ -22,12 +40,29 @@ local function open_request(fields)
   call('HINCRBY', request.inputs, 'open', 1)
   call('HINCRBY', STATE, 'open', 1)
   watch_timeout(request)
-  enter_gate(request)
+  if parked then park(request) else enter_gate(request) end
+end
+
+local cancel_jobs
+
+-- Stops the tiles of a job that is over. Unless it is OK, nobody will want what they hold.
+local function close_tiles(request)
+  for _, id in ipairs(call('ZREVRANGE', key('batch', request.tiles, 'open'), 0, -1)) do
+    local tile = find_request(id)
+    if tile.jobs ~= '' then cancel_jobs(tile, words(tile.jobs), '') end
+  end
+  if request.jobs ~= '' and number_in(request.inputs, 'kept') == 0 then return end
+  for _, entry in ipairs(call('XRANGE', key('batch', request.tiles, 'outcomes'), '-', '+')) do
+    local inputs, outputs = entry[2][6], entry[2][8]
+    if number_in(inputs, 'open') == 0 then drop_store(inputs) end
+    if outputs ~= '' then drop_store(outputs) end
+  end
 end
 
 local function close_request(request)
   if request.state == 'queued' then withdraw(request) end
   call('DEL', key('request', request.id))
+  if request.tiles then close_tiles(request) end
   call('ZREM', LEASES, request.id)
   call('ZREM', TIMEOUTS, request.id)
   call('ZREM', key('batch', request.batch, 'open'), request.id)
@@ -35,6 +70,8 @@ local function close_request(request)
   if call('HINCRBY', request.inputs, 'open', -1) <= 0 then retire_inputs(request.inputs) end
   leave_gate(request)
   renew_batch(request.batch)
+  local parent = request.parent and find_request(request.parent)
+  if parent and parent.state == 'parked' then wake(parent) end
 end
 
 local function append_outcomes(request, report, count, failed, outputs)
@@ -43,7 +80,10 @@ local function append_outcomes(request, report, count, failed, outputs)
     'attempts', request.attempts, 'worker', request.worker or '', 'device', request.device or '',
     'started', request.started or '', 'finished', TIMESTAMP)
   call('HINCRBY', key('batch', request.batch), 'finished', count)
-  if failed > 0 then call('HINCRBY', request.inputs, 'kept', failed) end
+  if failed > 0 then
+    call('HINCRBY', request.inputs, 'kept', failed)
+    call('HINCRBY', key('batch', request.batch), 'failed', failed)
+  end
 end
 
 -- Gives these jobs an outcome that the ledger itself decided.
@@ -51,6 +91,16 @@ local function decide(request, jobs, status, message)
   local results = {}
   for i, job in ipairs(jobs) do results[i] = {tonumber(job), status, message} end
   append_outcomes(request, cmsgpack.pack({results}), #jobs, status == INFER_CANCELLED and 0 or #jobs)
+end
+
+-- A running request keeps its place in its gate until its attempt ends.
+function cancel_jobs(request, jobs, left)
+  decide(request, jobs, INFER_CANCELLED, 'the job was cancelled')
+  call('HINCRBY', key('batch', request.batch), 'cancelled', #jobs)
+  free_jobs(request.inputs, jobs)
+  update(request, {jobs = left})
+  if left == '' and request.state ~= 'running' then close_request(request) end
+  return #jobs
 end
 
 local function fail(request, status, message)

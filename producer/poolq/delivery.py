@@ -1,0 +1,132 @@
+"""Turns collected tensors into outcomes, writing those that go to a file."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from poolq.outcome import Outcome
+from poolq.stack import Stack
+from poolq_shared import outputs
+from poolq_shared.dtypes import Array
+from poolq_shared.errors import GeneralError, NotAllocated, PoolqError
+from poolq_shared.ledger.batches import Entry
+from poolq_shared.messages import Result, Target
+from poolq_shared.profile import profile_of
+from poolq_shared.tiling.assembly import Assembly, MemoryAssembly
+from poolq_shared.tiling.blueprint import Blueprint
+from poolq_shared.tiling.on_disk import DiskAssembly
+
+# A job's arrays, none if its file is written; its complete tiles; or why neither can be had.
+Fetched = list[Array] | DiskAssembly | PoolqError
+
+_NOTHING_RAN = profile_of()
+_KEPT = "{}; Redis keeps the output, and retry_failed() writes it"
+
+
+def assembly_for(blueprint: Blueprint, target: Target | None) -> DiskAssembly | MemoryAssembly:
+    if target is None or target.row is not None:
+        return MemoryAssembly(blueprint.steps()[0])
+    return DiskAssembly.begin(target, blueprint)
+
+
+def tiles_gone() -> NotAllocated:
+    return NotAllocated(
+        "the job's tiles are gone from Redis: another handle collected them, or they expired; "
+        "submit the job again"
+    )
+
+
+class Delivery:
+    """Serves one batch. If its jobs are tiles, they go into `assembly`."""
+
+    def __init__(self, assembly: Assembly | None = None) -> None:
+        self._assembly = assembly
+        self.error: PoolqError | None = None  # The first that kept a tile out of the assembly.
+
+    def goes_to_disk(self, result: Result) -> bool:
+        return result.target is not None or isinstance(self._assembly, DiskAssembly)
+
+    def deliver(
+        self, entry: Entry, results: Sequence[Result], fetched: Sequence[Fetched]
+    ) -> Iterator[tuple[Result, Outcome]]:
+        profiles = [profile_of(*stages) for stages in entry.report.profiles]
+        unsaved = _save_rows(results, fetched)
+        for result, arrays in zip(results, fetched, strict=True):
+            status, message, output, indices = result.status, result.message, None, None
+            try:
+                if isinstance(arrays, PoolqError):
+                    message = arrays.message
+                elif unsaved and result.target:
+                    raise unsaved
+                else:
+                    output, indices = self._place(result, arrays)
+            except PoolqError as error:
+                status, message = error.status, _KEPT.format(error.message)
+                self.error = self.error or error
+            outcome = Outcome(
+                result.index,
+                status,
+                message,
+                output,
+                indices,
+                entry.attempts,
+                entry.worker,
+                entry.device,
+                entry.request,
+                entry.started,
+                entry.finished,
+                _NOTHING_RAN if result.profile is None else profiles[result.profile],
+            )
+            yield result, outcome
+
+    def completed(self) -> Fetched:
+        """What the tiles add up to, once they have all been delivered."""
+        assembly = self._assembly
+        assert isinstance(assembly, MemoryAssembly | DiskAssembly)
+        if assembly.pending(1):
+            return self.error or tiles_gone()
+        return assembly.arrays if isinstance(assembly, MemoryAssembly) else assembly
+
+    def finish_stack(
+        self, results: Sequence[Result], outcomes: Mapping[int, Outcome], is_cut_short: bool
+    ) -> dict[int, Outcome]:
+        """Writes the rows of the OK jobs. If that fails, gives their outcomes anew."""
+        rows = {r.index: r.target for r in results if r.target and r.target.row}
+        try:
+            if is_cut_short:
+                raise GeneralError("the stack's producer has not submitted all its inputs")
+            Stack.of(next(iter(rows.values()))).finish(list(rows.values()))
+        except PoolqError as error:
+            failure = {"status": error.status, "message": error.message, "output": None}
+            return {i: replace(outcomes[i], **failure) for i in rows if not outcomes[i].status}
+        return {}
+
+    def _place(self, result: Result, arrays: list[Array] | DiskAssembly) -> tuple[Any, Any]:
+        target = result.target
+        if isinstance(arrays, DiskAssembly):
+            arrays.publish()
+        elif result.tile is not None and self._assembly is not None:
+            self._assembly.put(result.tile, arrays)
+            return result.tile, None
+        elif target is None:
+            output, indices, *_ = *arrays, None, None
+            return output, indices
+        elif arrays and target.row is None:
+            outputs.write(target, arrays)
+        return target and target.file, None
+
+
+def _save_rows(results: Sequence[Result], fetched: Sequence[Fetched]) -> PoolqError | None:
+    """Rows that came together are saved together."""
+    rows = [
+        (result.target, arrays[0])
+        for result, arrays in zip(results, fetched, strict=True)
+        if result.target and result.target.row and isinstance(arrays, list) and arrays
+    ]
+    try:
+        if rows:
+            Stack.of(rows[0][0]).save(rows)
+    except PoolqError as error:
+        return error
+    return None

@@ -1,0 +1,76 @@
+"""Merges the pieces of windows that were too large to pool at once.
+
+A partial result is a list of arrays, each with a first axis that runs over pieces: how many
+elements each piece kept, its own pooling, and then its indices or the high halves of its sum.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from poolq_shared.boxes import Box
+from poolq_shared.dtypes import Array, is_float
+from poolq_shared.plan import Plan
+from poolq_shared.pooling import SELECTIONS
+
+Partial = Sequence[Array]
+
+
+def joined(partials: Sequence[Partial]) -> list[Array]:
+    return [np.concatenate(column) for column in zip(*partials, strict=True)]
+
+
+def merge(plan: Plan, box: Box, partials: Sequence[Partial]) -> list[Array]:
+    """The outputs of a box with one window, from all its pieces in row-major order."""
+    counts, values, *extra = joined(partials)
+    problem, total = plan.problem, counts.sum(axis=0)
+    with np.errstate(all="ignore"):
+        if problem.mode in SELECTIONS:
+            merged, *indices = _select(problem.mode, counts > 0, values, extra)
+        else:
+            merged, indices = _add_up(plan, box, counts, values, extra), []
+        output = merged.astype(problem.out_dtype)
+    output[total == 0] = problem.fill
+    return [output, *indices]
+
+
+def _select(mode: str, kept: Array, values: Array, indices: list[Array]) -> list[Array]:
+    """NumPy's argmax and argmin follow the same rule: the first NaN, else the first extreme."""
+    stand_in = np.take_along_axis(values, kept.argmax(axis=0)[None], 0)
+    values = np.where(kept, values, stand_in)
+    best = (values.argmax if mode == "max" else values.argmin)(axis=0)[None]
+    return [np.take_along_axis(array, best, 0)[0] for array in (values, *indices)]
+
+
+def _add_up(plan: Plan, box: Box, counts: Array, values: Array, high: list[Array]) -> Array:
+    mode, p = plan.problem.mode, plan.problem.p
+    values = np.where(counts > 0, values, values.dtype.type(0))
+    divisor = np.maximum(counts.sum(axis=0) + _padding(plan, box), 1)
+    if mode in ("lp", "gem"):
+        return _norm(values.astype(np.float64), counts / divisor if mode == "gem" else 1.0, p)
+    if is_float(plan.problem.dtype):  # The pieces hold means, since a sum could overflow.
+        return np.asarray((values * (counts if mode == "sum" else counts / divisor)).sum(axis=0))
+    if mode == "sum":
+        return np.asarray(values.sum(axis=0))
+    exact = values.astype(object).sum(axis=0) + sum(
+        h.astype(object).sum(axis=0) << 32 for h in high
+    )
+    divisor = divisor.astype(object)
+    floor, twice_rest = exact // divisor, exact % divisor * 2
+    return np.asarray(floor + (twice_rest + floor % 2 > divisor))
+
+
+def _padding(plan: Plan, box: Box) -> int:
+    """The taps of declared padding that count in the window's divisor."""
+    if plan.problem.mode != "average_inclusive":
+        return 0
+    tables = [axis.windows(*box[at]) for at, axis in plan.axes.items()]
+    return math.prod(int(t.padded[0]) for t in tables) - math.prod(int(t.count[0]) for t in tables)
+
+
+def _norm(values: Array, weights: Array | float, p: float) -> Array:
+    """Scaled by the largest value, so that no power overflows."""
+    largest = values.max(axis=0)
+    scaled = largest * (weights * (values / largest) ** p).sum(axis=0) ** (1 / p)
+    return np.asarray(np.where(np.isfinite(largest) & (largest > 0), scaled, largest))

@@ -1,0 +1,162 @@
+"""A second run does only what is missing, and harms no file that is not poolq's."""
+
+import csv
+import os
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+
+import poolq
+from poolq import Pooling, StatusCode
+from tests.marks import MAX2, SLEEP, assert_max2, marked, max2, plain
+from tests.processes import cli, wait_until
+
+MEAN = Pooling("average", output_size=1, layout="WC")
+
+
+def ran(batch):
+    outcomes = list(batch.outcomes(timeout=60))
+    return [outcome.index for outcome in outcomes if outcome.attempts and not outcome.status]
+
+
+def save_slides(folder, count):
+    for seed in range(count):
+        np.save(folder / f"{seed}.npy", plain(seed, (5 + seed, 6)))
+    return [folder / f"{seed}.npy" for seed in range(count)]
+
+
+def assert_stack(path, paths):
+    expected = [np.load(each).mean(axis=0) for each in paths]
+    np.testing.assert_allclose(np.load(path), expected, atol=1e-6, strict=True)
+    assert path.with_suffix(".ids.txt").read_text().splitlines() == list(map(str, paths))
+
+
+def test_only_what_is_missing_or_changed_is_redone(small, folder):
+    paths, out = [folder / f"{n}.npy" for n in range(4)], folder / "out"
+    for seed, path in enumerate(paths):
+        np.save(path, plain(seed))
+    assert ran(small.client.map(paths, MAX2, out=out)) == [0, 1, 2, 3]
+    (out / "0.npy").unlink()
+    before = paths[2].stat()
+    np.save(paths[2], plain(9))
+    os.utime(paths[2], ns=(before.st_atime_ns, before.st_mtime_ns))
+    batch = small.client.map(paths, MAX2, out=out)
+    assert ran(batch) == [0, 2]
+    assert_max2(map(np.load, batch.results()), map(plain, (0, 1, 9, 3)))
+    assert ran(small.client.map(paths, Pooling("min", 2), out=out)) == [0, 1, 2, 3]
+
+
+def test_an_output_that_someone_edited_is_no_longer_poolqs(small, folder):
+    np.save(folder / "x.npy", plain())
+    out = small.client.submit(folder / "x.npy", MAX2, out=folder / "y.npy").result(60)
+    np.save(out, np.arange(3))
+    with pytest.raises(poolq.GeneralError, match="--overwrite"):
+        small.client.submit(folder / "x.npy", MAX2, out=out)
+    assert np.load(out).tolist() == [0, 1, 2]
+    small.client.submit(folder / "x.npy", MAX2, out=out, overwrite=True).result(60)
+    assert_max2([np.load(out)], [plain()])
+
+
+def test_overwrite_replaces_a_zarr_but_no_other_folder(client, tmp_path):
+    for seed in (0, 1):
+        client.submit(plain(seed), MAX2, out=tmp_path / "y.zarr").result(60)
+    assert_max2([client.submit(tmp_path / "y.zarr", MAX2).result(60)], [max2(plain(1))])
+    (tmp_path / "photos.zarr").mkdir()
+    (tmp_path / "photos.zarr" / "precious").touch()
+    with pytest.raises(poolq.GeneralError, match="folder of other files"):
+        client.submit(plain(), MAX2, out=tmp_path / "photos.zarr", overwrite=True)
+
+
+def test_a_stack_keeps_input_order_and_gains_only_the_rows_that_it_lacks(small, folder):
+    paths, out = save_slides(folder, 9), folder / "all.npy"
+    paths[3].write_bytes(b"junk")
+    np.save(paths[5], plain(0, (4, 7)))
+    batch = small.client.map(paths, MEAN, out=out, stack=True)
+    assert batch.wait(60) == StatusCode.NETWORK_NOT_READ
+    assert "5.npy gives a row of float32 and shape (7,)" in batch[5].outcome().message
+    assert batch[0].result() == out
+    assert_stack(out, [path for path in paths if path.stem not in "35"])
+
+    np.save(paths[3], plain(3, (9, 6)))
+    assert ran(batch.retry_failed()) == [0]
+    assert_stack(out, [path for path in paths if path.stem != "5"])
+
+    np.save(paths[5], plain(5, (90_000, 6)))  # This one is pooled in tiles.
+    assert ran(small.client.map(paths[::-1], MEAN, out=out, stack=True)) == [3]
+    assert_stack(out, paths[::-1])
+
+
+def test_a_stack_appears_only_when_it_is_complete_and_any_handle_writes_it(served, tmp_path):
+    inputs, out = [plain(1), marked(SLEEP, 1), plain(2)], tmp_path / "all.npy"
+    batch = served.client.map(inputs, MAX2, out=out, stack=True)
+    wait_until(lambda: batch.wait(0) and list(tmp_path.glob(".poolq/*/*.saved-1")))
+    assert (batch[0].status(), out.exists()) == (StatusCode.RESULT_NOT_READY, False)
+    assert served.client.batch(batch.id).wait(60) == StatusCode.OK
+    assert_max2(np.load(out), inputs)
+    assert batch.results(60) == [out] * 3
+    assert (tmp_path / "all.ids.txt").read_text() == "0\n1\n2\n"
+
+
+def test_a_stack_replaces_neither_an_input_nor_a_strangers_list(client, tmp_path):
+    paths = save_slides(tmp_path, 3)
+    with pytest.raises(poolq.ParameterMismatch, match="an input and an output"):
+        client.map(paths, MEAN, out=paths[2], stack=True, overwrite=True)
+    (tmp_path / "all.ids.txt").write_text("precious")
+    with pytest.raises(poolq.GeneralError, match=r"all\.ids\.txt exists"):
+        client.map(paths, MEAN, out=tmp_path / "all.npy", stack=True)
+
+
+@pytest.mark.parametrize("queued", [True, False])
+def test_a_report_feeds_back_as_a_manifest(served, tmp_path, queued):
+    for name in ("=a", "größe b"):
+        with h5py.File(tmp_path / f"{name}.H5", "w") as slide:
+            slide["features"], slide["coords"] = plain(len(name)), np.arange(3)
+    (tmp_path / "jobs.csv").write_text(
+        "Input;Id;Mode;priority\r\n=a.H5;first;;high\r\nlate.npy;;;\r\ngröße b.H5;;max;\r\n"
+    )
+    command = ("submit", "--redis", served.url) if queued else ("run", "--direct")
+    flags = ("--key=features", "--layout=WC", "--mode=average", "--output-size=1")
+    files = ("--stack", "-o", "all.npy", "--report", "report.csv")
+    done = cli(*command, "--manifest", "jobs.csv", *flags, *files, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "2 of 3 jobs OK\n"), done.stderr
+    with (tmp_path / "report.csv").open(encoding="utf-8-sig") as report:
+        assert [row["status"] for row in csv.DictReader(report)] == ["OK", "NOT_FOUND", "OK"]
+
+    np.save(tmp_path / "late.npy", plain(3))
+    done = cli(*command, "--manifest", "report.csv", *files, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "3 of 3 jobs OK (2 up to date)\n"), done.stderr
+    expected = [plain(2).mean(0), plain(3).mean(0), plain(7).max(0)]
+    np.testing.assert_allclose(np.load(tmp_path / "all.npy"), expected, atol=1e-6)
+    ids = (tmp_path / "all.ids.txt").read_text().splitlines()
+    assert [Path(each).name for each in ids] == ["first", "late.npy", "größe b.H5"]
+
+
+def test_floor_mode_says_once_what_it_drops(tmp_path):
+    for name in "ab":
+        np.save(tmp_path / f"{name}.npy", plain(0, (9, 8)))
+    command = ("run", "a.npy", "b.npy", "-o", "out", "--mode=max", "--kernel=2", "--direct")
+    (line,) = cli(*command, cwd=tmp_path).stderr.splitlines()
+    assert "1 on axis" in line
+    assert "--ceil-mode" in line
+    assert cli(*command, "--ceil-mode", cwd=tmp_path).stderr == ""
+
+
+def test_labels_keep_their_palette(small, folder):
+    labels = np.random.default_rng(0).integers(0, 3, (900, 800), np.uint8)
+    image = Image.fromarray(labels)
+    image.putpalette([9, 0, 0, 0, 8, 0, 0, 0, 7])
+    image.save(folder / "x.png")
+    mode = Pooling("mode", 3)
+    found = Image.open(small.client.submit(folder / "x.png", mode, out=folder / "y.png").result(60))
+    assert found.getpalette()[:9] == [9, 0, 0, 0, 8, 0, 0, 0, 7]
+    np.testing.assert_array_equal(found, poolq.pool(labels, mode))
+
+
+def test_a_header_that_claims_terabytes_is_refused(client, tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as root:
+        root.create_dataset("huge", (2**21, 2**21), "u1", chunks=(64, 64))
+    with pytest.raises(poolq.OutOfBounds, match=r"x\.h5"):
+        client.submit(tmp_path / "x.h5", MAX2, out=tmp_path / "y.zarr")

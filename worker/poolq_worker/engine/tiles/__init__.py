@@ -1,0 +1,105 @@
+"""Pools one tile of a larger job, so that it equals that part of the untiled result."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from poolq_shared import boxes
+from poolq_shared.dtypes import Array
+from poolq_shared.errors import NotAllocated
+from poolq_shared.plan import Plan, plan_for
+from poolq_shared.pooling import Pooling
+from poolq_shared.profile import Stage, Stopwatch, totals
+from poolq_shared.tensors import Inputs
+from poolq_shared.tiling.assembly import MemoryAssembly
+from poolq_shared.tiling.blueprint import Step
+from poolq_shared.tiling.merging import joined
+from poolq_shared.tiling.sizing import choose_grid, fits, weight
+from poolq_shared.tiling.tiles import Supply, Tile, dilations, pieces_of, tile_span
+from poolq_worker.engine.interface import Engine, Profiled, Tuning
+from poolq_worker.engine.tiles.backward import pool_backward
+from poolq_worker.engine.tiles.forward import in_rgb, pool_forward
+from poolq_worker.engine.tiles.pieces import pool_piece
+
+# If this little is out of memory, a smaller tile would be too.
+_SMALLEST_RETRY_BYTES = 2**16
+
+
+def pool_tile(
+    engine: Engine, tuning: Tuning, plan: Plan, tile: Tile, supply: Supply, memory: int
+) -> Profiled:
+    """The tile's outputs, or the partial result of a piece.
+
+    It is cut further if it exceeds `memory`, or if the device runs out of memory.
+    """
+    pooler = _Pooler(engine, tuning, plan, supply)
+    arrays = pooler.within(tile, memory)
+    return Profiled(arrays, totals(pooler.stages))
+
+
+@dataclass
+class _Pooler:
+    engine: Engine
+    tuning: Tuning
+    plan: Plan
+    supply: Supply
+    stages: list[Stage] = field(default_factory=list)
+
+    def within(self, tile: Tile, memory: int) -> Sequence[Array]:
+        size = self._weight(tile)
+        if not fits(size, memory) and (arrays := self._in_parts(tile, memory)):
+            return arrays
+        try:
+            return self._at_once(tile)
+        except (NotAllocated, MemoryError) as error:
+            message = getattr(error, "message", f"the worker is out of memory: {error}")
+        # Out here, the traceback no longer holds on to the arrays that did not fit.
+        if size > _SMALLEST_RETRY_BYTES and (arrays := self._in_parts(tile, size)):
+            return arrays
+        raise NotAllocated(message)
+
+    def _weight(self, tile: Tile) -> int:
+        if tile.piece is None:
+            return weight(self.plan, boxes.shape_of(tile.box))
+        return math.prod(boxes.shape_of(tile.piece)) * 8
+
+    def _in_parts(self, tile: Tile, memory: int) -> Sequence[Array] | None:
+        """None if the tile cannot be cut."""
+        plan = self.plan
+        if tile.piece is not None:
+            sizes = zip(boxes.shape_of(tile.piece), dilations(plan), strict=True)
+            taps = [-(-size // gap) for size, gap in sizes]
+            if (at := next((at for at in plan.pooled if taps[at] > 1), None)) is None:
+                return None
+            taps[at] = -(-taps[at] // 2)
+            halves = pieces_of(plan, tile.piece, taps)
+            return joined([self.within(Tile(tile.box, half), memory) for half in halves])
+        shape = boxes.shape_of(tile.box)
+        grid = choose_grid(plan, shape, memory)
+        if grid.steps == shape and not grid.taps:
+            return None
+        assembly = MemoryAssembly(Step(plan, self.supply.shape, grid), tile.box)
+        while parts := assembly.pending():
+            for part in parts:
+                assembly.put(part, self.within(part, memory))
+        return assembly.arrays
+
+    def _at_once(self, tile: Tile) -> Sequence[Array]:
+        plan, span, watch = self.plan, tile_span(self.plan, tile), Stopwatch()
+        inputs = self.supply.inputs(plan, span)
+        self.stages.append(watch.stage("load", ""))
+        if plan.problem.backward:
+            watch = Stopwatch()
+            gradient, kernel = pool_backward(self._run, plan, tile.box, span, inputs)
+            self.stages += [watch.stage("pool", kernel)] if kernel else []
+            return [gradient]
+        inputs = in_rgb(plan, inputs)
+        if tile.piece is not None:
+            return pool_piece(self._run, plan, tile.box, span, inputs)
+        return pool_forward(self._run, plan, tile.box, span, inputs)
+
+    def _run(self, pooling: Pooling, inputs: Inputs) -> Sequence[Any]:
+        arrays, stages = self.engine.run(plan_for(pooling, *inputs), inputs, self.tuning)
+        self.stages += stages
+        return arrays

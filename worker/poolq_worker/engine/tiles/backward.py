@@ -1,0 +1,73 @@
+"""A box of the input's gradient, from the gradients of the windows that touch it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from poolq_shared import boxes
+from poolq_shared.boxes import Box
+from poolq_shared.dtypes import Array
+from poolq_shared.geometry import Axis
+from poolq_shared.plan import Plan
+from poolq_shared.tensors import Inputs
+from poolq_worker.engine.tiles.forward import Run
+from poolq_worker.engine.tiles.positions import Coordinates, along, coordinates_of
+
+
+def pool_backward(
+    run: Run, plan: Plan, box: Box, windows: Box, inputs: Inputs
+) -> tuple[Array, str]:
+    """Also names what computed it, where that was not the device.
+
+    Part of a plane is no pooling's backward, as its windows cross its edges. NumPy computes that.
+    """
+    shape, gradient = boxes.shape_of(box), inputs.x
+    found = None if inputs.indices is None else coordinates_of(plan, windows, inputs.indices)
+    planes = [plan.fine_shape[at] for at in plan.pooled]
+    if planes == [shape[at] for at in plan.pooled]:
+        pooling = replace(plan.pooling, input_shape=shape, index_mode="image", index_type="int64")
+        image = found and np.ravel_multi_index(tuple(found.values()), planes)
+        return run(pooling, Inputs(gradient, None, image))[0], ""
+    with np.errstate(all="ignore"):
+        total = gradient.astype(np.float64)
+        if found is not None:
+            total = _scatter(total, found, box)
+        else:
+            for at, axis in plan.axes.items():
+                total = _spread(plan.problem.mode, total, at, axis, windows[at], box[at])
+        return total.astype(plan.problem.out_dtype), "numpy"
+
+
+def _scatter(gradient: Array, found: Coordinates, box: Box) -> Array:
+    shape, inside = boxes.shape_of(box), np.ones(gradient.shape, bool)
+    local: list[Array] = list(np.indices(gradient.shape, sparse=True))
+    for at, coordinates in found.items():
+        local[at] = coordinates - box[at][0]
+        inside &= (local[at] >= 0) & (local[at] < shape[at])
+    total = np.zeros(shape)
+    targets = tuple(np.broadcast_to(each, inside.shape)[inside] for each in local)
+    np.add.at(total, targets, gradient[inside])
+    return total
+
+
+def _spread(
+    mode: str, gradient: Array, at: int, axis: Axis, windows: tuple[int, int], ends: tuple[int, int]
+) -> Array:
+    """Shares each window's gradient among its elements on one axis, where they lie in `ends`."""
+    table, (low, high), gap = axis.windows(*windows), ends, axis.dilation
+    if mode != "sum":
+        gradient = gradient / along(
+            table.count if mode == "average" else table.padded, at, gradient.ndim
+        )
+    gradient = np.moveaxis(gradient, at, 0)
+    skipped = np.maximum(0, -((table.first - low) // gap))
+    counts = np.maximum(np.minimum(table.count, -((table.first - high) // gap)) - skipped, 0)
+    starts = table.first + skipped * gap - low
+    total = np.zeros((high - low, *gradient.shape[1:]))
+    if len(counts) <= counts.max():
+        for start, count, share in zip(starts, counts, gradient, strict=True):
+            total[start : start + count * gap : gap] += share
+    else:
+        for tap in range(counts.max()):
+            np.add.at(total, (starts + tap * gap)[counts > tap], gradient[counts > tap])
+    return np.moveaxis(total, 0, at)

@@ -1,0 +1,71 @@
+"""One piece of a window that is too large, as the partial result that `merging` takes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from poolq_shared import boxes
+from poolq_shared.boxes import Box
+from poolq_shared.dtypes import Array, is_float
+from poolq_shared.plan import Plan
+from poolq_shared.pooling import DEFAULT_P, SELECTIONS, Pooling
+from poolq_shared.tensors import Inputs
+from poolq_shared.tiling.tiles import dilations
+from poolq_worker.engine.tiles.forward import Run
+from poolq_worker.engine.tiles.positions import to_whole
+
+
+def pool_piece(run: Run, plan: Plan, box: Box, piece: Box, inputs: Inputs) -> Sequence[Array]:
+    problem, sizes = plan.problem, boxes.shape_of(piece)
+    taps = tuple(slice(None, None, gap) for gap in dilations(plan))
+    x = inputs.x[taps]
+    if is_float(problem.dtype) and problem.dtype.itemsize == 2:  # It must be rounded only once.
+        x = x.astype(np.float32)
+    keep = _kept(
+        plan, x, None if inputs.mask is None else np.broadcast_to(inputs.mask, sizes)[taps]
+    )
+    if keep is None:
+        counts = np.full(boxes.shape_of(box), math.prod(x.shape[at] for at in plan.pooled))
+    else:
+        counts = keep.sum(axis=plan.pooled, keepdims=True)
+
+    def pooled(mode: str, values: Array) -> Sequence[Array]:
+        whole = Pooling(
+            mode,
+            output_size=(1,) * len(plan.pooled),
+            layout=plan.layout,
+            p=plan.pooling.p,
+            save_index=plan.pooling.save_index,
+        )
+        return run(whole, Inputs(values, keep))
+
+    if problem.mode in (*SELECTIONS, *DEFAULT_P):
+        values, *found = pooled(problem.mode, x)
+        arrays = [
+            values,
+            *(to_whole(plan, box, piece, _undilated(plan, i, x, sizes)) for i in found),
+        ]
+    elif is_float(problem.dtype):
+        arrays = [*pooled("average", x)]
+    elif problem.mode == "sum" or problem.dtype.itemsize < 8:
+        arrays = [*pooled("sum", x)]
+    else:  # A mean is exact, so its sum must not wrap.
+        arrays = [*pooled("sum", x & 0xFFFFFFFF), *pooled("sum", x >> 32)]
+    return [array[None] for array in (counts, *arrays)]
+
+
+def _kept(plan: Plan, x: Array, keep: Array | None) -> Array | None:
+    problem = plan.problem
+    if problem.skip_nan:
+        keep = ~np.isnan(x) if keep is None else keep & ~np.isnan(x)
+    if problem.nodata is not None:
+        keep = x != problem.nodata if keep is None else keep & (x != problem.nodata)
+    return keep
+
+
+def _undilated(plan: Plan, image: Array, taps: Array, sizes: boxes.Shape) -> Array:
+    """Indices among the piece's elements, from those among its taps."""
+    found = np.unravel_index(image, [taps.shape[at] for at in plan.pooled])
+    spread = [each * axis.dilation for each, axis in zip(found, plan.axes.values(), strict=True)]
+    return np.asarray(np.ravel_multi_index(spread, [sizes[at] for at in plan.pooled]))
