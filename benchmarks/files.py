@@ -39,7 +39,7 @@ MAP_SHAPES = [(256, *sides) for sides in itertools.product((8, 10, 12), repeat=2
 TARGETS = {"tensorstore": 1, "Dask": 5, "NumPy loop": 1, "Celery": 5}
 MEMORY_TARGET_MIB = 400
 
-_ROUNDS = 3
+_ROUNDS = 7
 _RANDOM = np.random.default_rng()
 
 

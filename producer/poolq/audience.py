@@ -1,15 +1,14 @@
 """What a producer knows of the workers that may take a batch's jobs."""
 
-import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from poolq_shared.access import is_allowed
+from poolq_shared.access import is_allowed, real_path
 from poolq_shared.config import ModelConfig
 from poolq_shared.ledger.fleet import Worker, live_workers
 from poolq_shared.ledger.server import Server
-from poolq_shared.outputs import private
+from poolq_shared.outputs import HIDDEN
 from poolq_shared.routing import able_devices
 
 # Taken for granted while no worker is live. One with less cuts what it gets for itself.
@@ -38,19 +37,18 @@ class Audience:
     def slots(self) -> int:
         return sum(worker.slots for worker in self.workers)
 
-    @property
+    @cached_property
     def memory(self) -> int:
         return least_memory(self.workers)
 
     def can_write(self, path: Path | None) -> bool:
-        return path is not None and self.can_open(path) and self.can_open(private(path, "work"))
-
-    def can_open(self, path: Path | None) -> bool:
-        """Whether the path may travel instead of the data: there are workers, and all allow it."""
-        if path is None or not self._folders or not all(self._folders) or "\0" in str(path):
+        if path is None:
             return False
-        real = os.path.realpath(path)
-        return all(is_allowed(real, folders) for folders in self._folders)
+        return self.can_open(real_path(path)) and self.can_open(real_path(path.with_name(HIDDEN)))
+
+    def can_open(self, real: str) -> bool:
+        """Whether the path may travel instead of the data: there are workers, and all allow it."""
+        return bool(self._folders) and all(is_allowed(real, folders) for folders in self._folders)
 
     @cached_property
     def _folders(self) -> set[tuple[str, ...]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from poolq.intake import Checked, Order, path_of
+from poolq.intake import Checked, Order, name_of
 from poolq.targets import stored_path
 from poolq_shared import segments
 from poolq_shared.config import ModelConfig
@@ -30,6 +30,7 @@ class Cargo:
     input_bytes: int = 0
     output_bytes: int = 0
     room: int = 0  # What its inputs and outputs take in Redis.
+    read_bytes: int = 0  # What its worker reads from a file.
 
     @property
     def segment_bytes(self) -> int:
@@ -54,7 +55,7 @@ def whole(spec: JobSpec, job: Checked, config: ModelConfig, *, by_path: bool) ->
     cargo = with_inputs(spec, job.pooling, config, inputs, job.plans[0].output_bytes)
     if by_path:
         spec.x, spec.stamp = tensor_of(job.source.shape, job.plans[0].problem.dtype), job.stamp
-        cargo.input_bytes += job.input_bytes
+        cargo.read_bytes = job.input_bytes
     return cargo
 
 
@@ -74,7 +75,7 @@ def with_inputs(
 
 def spec_of(index: int, order: Order, target: Target | None) -> JobSpec:
     spec = JobSpec(index, target=target, levels=order.levels)
-    if path := path_of(order.x):
+    if path := name_of(order.x):
         spec.source, spec.key = stored_path(path), order.key
     return spec
 

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +12,10 @@ import msgspec
 import numpy as np
 
 from poolq_shared import boxes, formats, outputs
-from poolq_shared.access import stamp_of
+from poolq_shared.access import real_path, stamp_of
 from poolq_shared.config import ModelConfig
 from poolq_shared.dtypes import Array, native
-from poolq_shared.errors import OutOfBounds, ParameterMismatch, invalid
+from poolq_shared.errors import OutOfBounds, ParameterMismatch, PoolqError, invalid
 from poolq_shared.fields import flag, whole
 from poolq_shared.formats.interface import Source
 from poolq_shared.limits import MAX_FILE_BYTES, MAX_KEY_LENGTH, MAX_TENSOR_BYTES, MIN_STORED_SHARE
@@ -25,7 +25,7 @@ from poolq_shared.plan import Plan, plan_for
 from poolq_shared.pooling import Pooling, require_pooling
 from poolq_shared.tensors import Inputs, as_host_array
 from poolq_shared.tiling.blueprint import for_pyramid, plans_of
-from poolq_shared.tiling.sizing import weight
+from poolq_shared.tiling.sizing import whole_weight
 from poolq_shared.tiling.tiles import Supply
 
 _PATHS = (str, os.PathLike)
@@ -47,6 +47,14 @@ class Order(NamedTuple):
     row: Row | None = None  # Set if `out` is a stack.
 
 
+class File(NamedTuple):
+    """An input that has a path."""
+
+    real: str
+    stamp: Stamp
+    touched_ns: int  # Unlike the stamp's time, no copy and no `touch` can put this one back.
+
+
 class Checked(NamedTuple):
     """A job that can run, known from its input's header alone."""
 
@@ -55,12 +63,16 @@ class Checked(NamedTuple):
     source: Source
     mask: Array | None
     indices: Array | None
-    stamp: Stamp | None  # Of its file, if it has a path.
+    file: File | None
 
     @property
     def pooling(self) -> Pooling:
         """With the layout and the ceil mode that its file and its levels imply."""
         return self.plans[-1].pooling
+
+    @property
+    def stamp(self) -> Stamp | None:
+        return self.file.stamp if self.file else None
 
     @property
     def input_bytes(self) -> int:
@@ -69,7 +81,7 @@ class Checked(NamedTuple):
     @property
     def weight(self) -> int:
         """The memory that it takes in one piece."""
-        return weight(self.plans[0], self.plans[0].output_shape)
+        return whole_weight(self.plans[0])
 
     @property
     def meaning(self) -> Meaning:
@@ -107,7 +119,15 @@ def blank_order(
 
 
 def path_of(x: object) -> Path | None:
-    return Path(os.fsdecode(x)).absolute() if isinstance(x, _PATHS) else None
+    return Path(name) if (name := name_of(x)) else None
+
+
+def name_of(x: object) -> str | None:
+    """The absolute path of an input that has one."""
+    if not isinstance(x, _PATHS):
+        return None
+    name = os.fsdecode(x)
+    return name if name.startswith("/") else os.path.join(os.getcwd(), name)
 
 
 def is_file(x: object) -> bool:
@@ -117,48 +137,50 @@ def is_file(x: object) -> bool:
 @contextmanager
 def opened(order: Order, *, check_output: bool = True) -> Iterator[Checked]:
     """Raises whatever the input's shape and dtype, or the output's name, rule out."""
-    x, labels, stamp = order.x, order.pooling.mode == "mode", None
-    opening: AbstractContextManager[Source]
-    if isinstance(x, _PATHS):
-        name = os.fsdecode(x)
-        opening = formats.open_path(Path(name), order.key, labels=labels)
-    elif is_file(x):
-        name = getattr(x, "name", "the open file")
-        opening = formats.open_file(x, order.key, labels=labels)
-    else:
+    x, labels = order.x, order.pooling.mode == "mode"
+    if not is_file(x):
         array = as_host_array(x)
         source = Source(array.shape, array.dtype, lambda box: _part(array, box))
-        checked = _check(order, source, None, MAX_TENSOR_BYTES)
+        checked = _check(order, source, None)
         _check_output(checked)
         yield checked
         return
-    with opening as source:
-        with formats.reading(name):
-            stamp = stamp_of(name) if isinstance(x, _PATHS) else None
-            checked = _check(order, source, stamp, _most_bytes(stamp))
+    has_path = isinstance(x, _PATHS)
+    name = os.fsdecode(x) if has_path else getattr(x, "name", "the open file")
+    opener = formats.open_path if has_path else formats.open_file
+    with opener(name if has_path else x, order.key, labels=labels) as source:
+        try:
+            checked = _check(order, source, _file(name) if has_path else None)
             if check_output:
                 _check_output(checked)
+        except (PoolqError, OSError) as error:
+            raise formats.named(name, error) from error
         yield checked
+
+
+def _file(name: str) -> File:
+    status = os.stat(name)
+    return File(real_path(name), stamp_of(name, status), status.st_ctime_ns)
 
 
 def _part(array: Array, box: boxes.Box) -> Array:
     return array if boxes.shape_of(box) == array.shape else array[boxes.slices(box)]
 
 
-def _most_bytes(stamp: Stamp | None) -> int:
+def _most_bytes(file: File | None) -> int:
     """Only a file may be larger than memory, and not one that holds next to nothing."""
-    stored = int(stamp[0] / MIN_STORED_SHARE) if stamp else 0
+    stored = int(file.stamp[0] / MIN_STORED_SHARE) if file else 0
     # Rounded, so that files of different sizes share their plans.
     return min(max(1 << stored.bit_length(), MAX_TENSOR_BYTES), MAX_FILE_BYTES)
 
 
-def _check(order: Order, source: Source, stamp: Stamp | None, most: int) -> Checked:
+def _check(order: Order, source: Source, file: File | None) -> Checked:
     pooling = for_pyramid(order.pooling) if order.levels else order.pooling
     if pooling.layout is None and source.meaning.layout is not None:
         pooling = replace(pooling, layout=source.meaning.layout)
     mask = None if order.mask is None else as_host_array(order.mask, "mask")
     indices = None if order.indices is None else as_host_array(order.indices, "indices")
-    plans = [plan_for(pooling, source, mask, indices, most)]
+    plans = [plan_for(pooling, source, mask, indices, _most_bytes(file))]
     if order.levels:
         if mask is not None or order.row is not None:
             raise ParameterMismatch("levels does not combine with mask or stack")
@@ -169,7 +191,7 @@ def _check(order: Order, source: Source, stamp: Stamp | None, most: int) -> Chec
         source,
         None if mask is None else np.array(mask, bool, copy=None, ndmin=len(plans[0].fine_shape)),
         None if indices is None else indices.astype(native(indices.dtype), copy=False),
-        stamp,
+        file,
     )
 
 
@@ -181,9 +203,9 @@ def _check_output(job: Checked) -> None:
         if first.output_bytes > MAX_TENSOR_BYTES:
             raise OutOfBounds(f"its output of {first.output_bytes:,} bytes needs a file; give out")
         return
-    if (source := path_of(job.order.x)) is not None:
-        one, other = Path(os.path.realpath(source)), Path(os.path.realpath(out))
-        if one.is_relative_to(other) or other.is_relative_to(one):
+    if job.file is not None:
+        one, other = f"{job.file.real}/", f"{real_path(out)}/"
+        if one.startswith(other) or other.startswith(one):
             raise ParameterMismatch(f"the output {out} is the input itself; choose another")
     if job.order.levels:
         formats.check_pyramid(out, first.output_shape, first.output_dtypes[0], job.meaning)

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from poolq.intake import Order, path_of
+from poolq.intake import Order, name_of, path_of
 from poolq.stack import check_stack
 from poolq.targets import stored_path
 from poolq_shared import formats
+from poolq_shared.access import real_path
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.messages import Row
 
@@ -25,7 +26,7 @@ def orders_onto(stack: Path, orders: Iterable[Order]) -> Iterable[Order]:
     """Gives each order a row. Its id is its name, or its path as given, or its index."""
     check_stack(stack)
     for index, order in enumerate(orders):
-        name = order.name or (order.x if path_of(order.x) else str(index))
+        name = order.name or (order.x if isinstance(order.x, str | os.PathLike) else str(index))
         yield order._replace(out=stack, row=Row(index, stored_path(name)))
 
 
@@ -33,14 +34,20 @@ def without_clashes(orders: Iterable[Order]) -> Iterable[Order]:
     """Passes orders on, and raises at one that would write over another's input or output."""
     outputs: dict[str, object] = {}
     inputs: set[str] = set()
+    is_new_stack = False
     for index, order in enumerate(orders):
-        source = path_of(order.x)
+        if order.row is not None and order.out is not None and not index:
+            is_new_stack = not os.path.lexists(order.out)
+        if is_new_stack:  # Its one output is no file yet, and so no input.
+            yield order
+            continue
+        source = name_of(order.x)
         if source is not None:
-            inputs.add(real_source := _real(source))
+            inputs.add(real_source := real_path(source))
             if real_source in outputs:
                 raise _both(source)
         if order.out is not None and (order.row is None or not outputs):
-            real, name = _real(order.out), source or f"input {index}"
+            real, name = real_path(order.out), source or f"input {index}"
             if real in outputs:
                 raise ParameterMismatch(
                     f"{outputs[real]} and {name} would both be written to {order.out}; "
@@ -66,9 +73,5 @@ def _name_for(index: int, order: Order) -> str:
     return path.name
 
 
-def _real(path: Path) -> str:
-    return str(path) if "\0" in str(path) else os.path.realpath(path)
-
-
-def _both(path: Path) -> ParameterMismatch:
+def _both(path: Path | str) -> ParameterMismatch:
     return ParameterMismatch(f"{path} is an input and an output; choose another output")

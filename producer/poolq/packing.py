@@ -2,8 +2,10 @@
 
 from poolq_shared.config import ModelConfig
 from poolq_shared.ledger.stores import CHUNK
+from poolq_shared.tiling.sizing import TILE_BYTES
 
-# Past these, a request's fixed cost no longer shows beside that of its jobs.
+# Past these, a request's fixed cost no longer shows beside that of its jobs. Files that workers
+# read do not pass through Redis, so those may add up to a tile.
 _PACK_JOBS = 256
 _PACK_BYTES = 2 * CHUNK
 # Requests for each slot of the fleet, so that a small batch still spreads evenly.
@@ -24,11 +26,11 @@ class Packer:
         self.jobs = self._bytes = 0
         self._limit = min(max(self._expected, self.total) // self._shares, self._most)
 
-    def add(self, config: ModelConfig, input_bytes: int, output_bytes: int) -> bool:
-        """Counts a job, and says whether the request must go now."""
+    def add(self, config: ModelConfig, sent: int, returned: int, read: int) -> bool:
+        """Counts a job by its bytes, and says whether the request must go now."""
         self.total += 1
         self.jobs += 1
-        self._bytes += input_bytes + output_bytes
+        self._bytes += sent + returned + read * _PACK_BYTES // TILE_BYTES
         # An array beyond one chunk is not copied, so it must go before the caller can change it.
-        alone = input_bytes > CHUNK or config.performance == "latency"
+        alone = sent > CHUNK or config.performance == "latency"
         return alone or self.jobs >= self._limit or self._bytes >= _PACK_BYTES

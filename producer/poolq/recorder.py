@@ -78,7 +78,9 @@ class Recorder:
         self._room += cargo.room + _JOB_OVERHEAD
         if spec.target is not None and not spec.target.by_worker:
             self._writes_files = True
-        is_full = self._packer.add(cargo.config, cargo.input_bytes, cargo.output_bytes)
+        is_full = self._packer.add(
+            cargo.config, cargo.input_bytes, cargo.output_bytes, cargo.read_bytes
+        )
         if is_full or spec.tiling is not None:
             self.record(block=block)
 

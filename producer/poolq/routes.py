@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from poolq.audience import Audience
-from poolq.intake import Checked, is_file, path_of
+from poolq.intake import Checked, is_file
 from poolq_shared import formats
 from poolq_shared.memory import LEAST_MEMORY
 from poolq_shared.tiling.blueprint import Blueprint, draw_up
@@ -23,7 +23,7 @@ class Route(NamedTuple):
 def choose_route(job: Checked, audience: Audience, most_room: float) -> Route:
     """`most_room` is what one job may take in Redis."""
     order, size = job.order, job.weight
-    reads = audience.can_open(path_of(order.x))
+    reads = job.file is not None and audience.can_open(job.file.real)
     writes = reads and order.row is None and audience.can_write(order.out)
     if size < LEAST_MEMORY and not order.levels:  # No need to ask what the workers have.
         return Route(reads, writes)

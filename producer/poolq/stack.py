@@ -96,6 +96,7 @@ class Stack:
         return target.recipe in self._recipes
 
     def save(self, rows: Sequence[tuple[Target, Array]]) -> None:
+        rows = sorted(rows, key=lambda pair: pair[0].row.position if pair[0].row else 0)
         target, first = rows[0]
         assert target.row is not None
         data = b"".join(array.tobytes() for _, array in rows)

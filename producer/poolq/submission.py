@@ -50,7 +50,8 @@ class Submission:
         self._session = session
         self._config = config
         self._owner = session.id if single else self.tracker.batch
-        self._audiences = {config: Audience(session.server, config)}
+        self._audience = Audience(session.server, config)
+        self._audiences = {config: self._audience}
         self._on_checked = on_checked
         self._stack: Stack | None = None
         self._last: tuple[object, Cargo] | None = None
@@ -61,7 +62,7 @@ class Submission:
 
     @property
     def slots(self) -> int:
-        return self._audiences[self._config].slots
+        return self._audience.slots
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -128,11 +129,10 @@ class Submission:
     def _prepare(self, order: Order, *, block: bool) -> tuple[Cargo, Result | None]:
         """The job for the recorder, with its outcome if it has one already."""
         index, config = self._recorder.total, order.config or self._config
-        if config not in self._audiences:
-            self._audiences[config] = Audience(self._session.server, config)
+        audience = self._audience if config is self._config else self._audience_of(config)
         with opened(order) as job:
             row = self._stack.admit(job) if self._stack else None
-            route = choose_route(job, self._audiences[config], self._session.most_room)
+            route = choose_route(job, audience, self._session.most_room)
             target = target_of(job, config, row, by_worker=route.writes)
             if self._on_checked is not None:
                 self._on_checked(job, route)
@@ -173,6 +173,9 @@ class Submission:
         index, config = self._recorder.total, order.config or self._config
         ready = cargo.without_inputs(index, order, bare_target(order), config)
         return ready, failure(index, naming(error, order.x) if path_of(order.x) else error)
+
+    def _audience_of(self, config: ModelConfig) -> Audience:
+        return self._audiences.setdefault(config, Audience(self._session.server, config))
 
     def _gate(self, config: ModelConfig) -> str:
         """Names the requests that share one `max_async_requests`: a batch's, or a client's."""

@@ -3,11 +3,12 @@
 import hashlib
 import os
 import secrets
+from functools import lru_cache
 
 import numpy as np
 
 from poolq.intake import Checked, Order
-from poolq_shared import formats, outputs
+from poolq_shared import outputs
 from poolq_shared.config import ModelConfig
 from poolq_shared.meaning import Meaning
 from poolq_shared.messages import Row, Target, encode
@@ -17,6 +18,7 @@ UP_TO_DATE = "the output was up to date"
 
 # No system opens a longer path, and cutting one keeps a full pack within MAX_REQUEST_BYTES.
 _LONGEST_PATH = 4200
+_NO_MEANING = Meaning()
 
 
 def stored_path(path: os.PathLike[str] | str) -> bytes:
@@ -33,7 +35,7 @@ def target_of(
 ) -> Target | None:
     if job.order.out is None:
         return None
-    path, meaning = stored_path(job.order.out), Meaning() if row else job.meaning
+    path, meaning = stored_path(job.order.out), _NO_MEANING if row else job.meaning
     return Target(path, job.order.overwrite, by_worker, _recipe(job, config), meaning, row)
 
 
@@ -47,16 +49,16 @@ def is_done(target: Target) -> bool:
 def _recipe(job: Checked, config: ModelConfig) -> str:
     """Stored in records. If a release changes it, outputs are made again, but stay poolq's own."""
     order = job.order
-    if job.stamp is None:  # Nothing tells whether an array is the one from last time.
+    if job.file is None:  # Nothing tells whether an array is the one from last time.
         return secrets.token_hex(16)
-    with formats.reading(order.x):
-        # Unlike the time of change, no copy or `touch` can put this one back.
-        changed = os.stat(order.x).st_ctime_ns  # noqa: PTH116
-    source = os.fsencode(os.path.realpath(order.x)), job.stamp, changed, order.key
-    settings = pooling_to_dict(job.pooling), order.levels, config.precision
+    source = os.fsencode(job.file.real), job.file.stamp, job.file.touched_ns, order.key
+    settings = _described(job.pooling), order.levels, config.precision
     digest = hashlib.blake2b(encode((source, settings)), digest_size=16)
     for array in (job.mask, job.indices):
         if array is not None:
             digest.update(encode(array.shape))
             digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
+
+
+_described = lru_cache(maxsize=256)(pooling_to_dict)

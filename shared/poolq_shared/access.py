@@ -7,22 +7,38 @@ from collections.abc import Iterable
 from poolq_shared.messages import Stamp
 
 
-def is_allowed(real_path: str, folders: Iterable[str]) -> bool:
+def real_path(path: str | os.PathLike[str]) -> str:
+    """The path with its links resolved. Asking the kernel takes a tenth of `realpath`'s time."""
+    try:
+        descriptor = os.open(path, os.O_PATH | os.O_CLOEXEC)
+    except OSError:
+        return os.path.realpath(path)
+    except ValueError:  # It holds a NUL, and so names no file.
+        return ""
+    try:
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+    except OSError:
+        return os.path.realpath(path)
+    finally:
+        os.close(descriptor)
+
+
+def is_allowed(real: str, folders: Iterable[str]) -> bool:
     """Both the path and the folders must have their links resolved."""
-    return any(real_path.startswith(folder.rstrip("/") + "/") for folder in folders)
+    return any(real.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
-def stamp_of(path: str | os.PathLike[str]) -> Stamp:
+def stamp_of(path: str | os.PathLike[str], status: os.stat_result | None = None) -> Stamp:
     """Tells a file from an earlier version of itself, and from its namesake on another host.
 
     For a folder, it is the size of all its files and the time of the latest.
     """
-    status = os.stat(path)  # noqa: PTH116
+    status = status or os.stat(path)
     if not stat.S_ISDIR(status.st_mode):
         return status.st_size, status.st_mtime_ns
     size = latest = 0
     for folder, _, names in os.walk(path):
         for name in names:
-            status = os.stat(f"{folder}/{name}")  # noqa: PTH116
+            status = os.stat(f"{folder}/{name}")
             size, latest = size + status.st_size, max(latest, status.st_mtime_ns)
     return size, latest

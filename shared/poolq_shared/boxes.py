@@ -9,11 +9,11 @@ Box = tuple[tuple[int, int], ...]  # The start and the stop on each axis.
 
 
 def whole(shape: Sequence[int]) -> Box:
-    return tuple((0, size) for size in shape)
+    return tuple([(0, size) for size in shape])
 
 
 def shape_of(box: Box) -> Shape:
-    return tuple(stop - start for start, stop in box)
+    return tuple([stop - start for start, stop in box])
 
 
 def slices(box: Box, within: Box | None = None) -> tuple[slice, ...]:

@@ -62,7 +62,7 @@ class ModelConfig:
         >>> ModelConfig.user("GPU", nireq=4, nstreams="2,GPU:3")
         ModelConfig(device='GPU', max_async_requests=4, num_streams='2,GPU:3')
         """
-        if arch and not os.path.isfile(arch):  # noqa: PTH113
+        if arch and not os.path.isfile(arch):
             raise NotFound(f"the FPGA architecture file {arch} does not exist")
         config = cls(
             device=device, max_async_requests=nireq, num_streams=nstreams, num_threads=nthreads

@@ -4,15 +4,17 @@ These are stored formats: a later release must read all that an earlier one wrot
 added with a default; any other change needs a new `FORMAT`.
 """
 
+import math
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from poolq_shared.boxes import Shape
-from poolq_shared.dtypes import NAMES, Array, DType
+from poolq_shared.dtypes import DTYPES, NAMES, Array, DType
 from poolq_shared.errors import NetworkNotRead, NotAllocated, OutOfBounds, PoolqError, Unsupported
 from poolq_shared.limits import MAX_RANK, MAX_REQUEST_BYTES
 from poolq_shared.meaning import Meaning
@@ -48,6 +50,10 @@ class Tensor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, g
     halved: bool = False  # Whether this float16 stands for a float32.
     place: Place | None = None  # If set, its field in Redis is empty, and only says that it exists.
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
 
 class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     """A job's place in a stacked output."""
@@ -70,7 +76,13 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def file(self) -> Path:
-        return Path(os.fsdecode(self.path))
+        return _as_path(self.path)
+
+
+@lru_cache(maxsize=16)
+def _as_path(name: bytes) -> Path:
+    """Every row of a stack names the same file."""
+    return Path(os.fsdecode(name))
 
 
 class Tiling(msgspec.Struct, frozen=True):

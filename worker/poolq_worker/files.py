@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from poolq_shared import boxes, formats, outputs
-from poolq_shared.access import is_allowed, stamp_of
+from poolq_shared.access import is_allowed, real_path, stamp_of
 from poolq_shared.dtypes import Array, native
 from poolq_shared.errors import NotFound, OutOfBounds, PoolqError
 from poolq_shared.formats.interface import Source
@@ -19,14 +19,14 @@ from poolq_shared.profile import Stopwatch
 from poolq_shared.status import StatusCode
 
 
-def allowed_path(name: bytes, folders: Sequence[str]) -> Path:
-    real = "" if b"\0" in name else os.path.realpath(os.fsdecode(name))
+def allowed_path(name: bytes, folders: Sequence[str]) -> str:
+    real = real_path(os.fsdecode(name))
     if not is_allowed(real, folders):
         raise OutOfBounds(
             f"{os.fsdecode(name)} is outside the folders of the worker on {socket.gethostname()} "
             f"({', '.join(folders) or 'none'}); start it with --allow"
         )
-    return Path(real)
+    return real
 
 
 def check_target(target: Target, folders: Sequence[str]) -> None:
@@ -34,11 +34,11 @@ def check_target(target: Target, folders: Sequence[str]) -> None:
     allowed_path(os.fsencode(outputs.private(target.file, "work") / target.recipe), folders)
 
 
-def unchanged_source(spec: JobSpec, folders: Sequence[str]) -> Path:
+def unchanged_source(spec: JobSpec, folders: Sequence[str]) -> str:
     path = allowed_path(spec.source, folders)
     try:
         # A folder may have a million files, so it is compared before and after its tiles instead.
-        same = (spec.tile is not None and path.is_dir()) or stamp_of(path) == spec.stamp
+        same = (spec.tile is not None and os.path.isdir(path)) or stamp_of(path) == spec.stamp
     except OSError:
         same = False
     if not same:

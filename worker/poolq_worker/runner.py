@@ -37,7 +37,8 @@ from poolq_worker.tiled import exceeds_memory, run_in_tiles
 
 # What another device might not meet.
 _DEVICE_FAULTS = (StatusCode.NOT_ALLOCATED, StatusCode.NETWORK_NOT_LOADED)
-
+# A CPU pools them while they are still in its cache, and a GPU in as few calls as it can.
+_GROUP_BYTES = {"CPU": 2**20, "GPU": 2**25}
 
 Loaded = tuple[JobSpec, Inputs]
 
@@ -75,6 +76,19 @@ class _Runner(NamedTuple):
     work: Work
 
     def run(self, specs: Sequence[JobSpec]) -> list[Finished]:
+        """Files may add up to more than memory, so a few of like shape are read at a time."""
+        finished, first, size = [], 0, 0
+        most = min(self.work.memory // 4, _GROUP_BYTES[self.work.device.kind])
+        if specs and specs[0].stamp:
+            specs = sorted(specs, key=lambda spec: spec.x.shape if spec.x else ())
+        for stop, spec in enumerate(specs, 1):
+            size += spec.x.nbytes if spec.x and spec.stamp else 0
+            if size >= most or stop == len(specs):
+                finished += self._run_group(specs[first:stop])
+                first, size = stop, 0
+        return finished
+
+    def _run_group(self, specs: Sequence[JobSpec]) -> list[Finished]:
         work, watch = self.work, Stopwatch()
         wanted = [(spec.index, spec.tensors()) for spec in specs]
         found = read_jobs(

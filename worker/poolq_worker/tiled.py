@@ -1,6 +1,5 @@
 """Runs one tile of a job, or a whole job that this worker has to cut for itself."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,7 +15,7 @@ from poolq_shared.profile import Stage, Stopwatch, totals
 from poolq_shared.status import StatusCode
 from poolq_shared.tensors import Inputs
 from poolq_shared.tiling.on_disk import DiskAssembly
-from poolq_shared.tiling.sizing import fits, weight
+from poolq_shared.tiling.sizing import fits, whole_weight
 from poolq_shared.tiling.tiles import Supply, Tile, held_by, supply_of
 from poolq_worker.engine import engine_for, pool_tile
 from poolq_worker.engine.interface import Profiled
@@ -28,10 +27,9 @@ from poolq_worker.requests import Work
 def exceeds_memory(work: Work, spec: JobSpec) -> bool:
     """Its producer cuts a job for the workers that are live, but a smaller one may join later."""
     assert spec.x is not None
-    if math.prod(spec.x.shape) * DTYPES[spec.x.dtype].itemsize < LEAST_MEMORY:
+    if spec.x.nbytes < LEAST_MEMORY:
         return False
-    whole = _plan(work, spec)
-    return not fits(weight(whole, whole.output_shape), work.memory)
+    return not fits(whole_weight(_plan(work, spec)), work.memory)
 
 
 def run_in_tiles(work: Work, spec: JobSpec, inputs: Inputs, load: Stage) -> Finished:

@@ -66,7 +66,7 @@ def expand(arguments: Iterable[str]) -> list[Path]:
     paths: list[Path] = []
     for argument in arguments:
         path = Path(argument)
-        is_folder = os.path.isdir(path)  # noqa: PTH112 (pathlib raises for a name too long.)
+        is_folder = os.path.isdir(path)
         if is_folder and not formats.is_zarr(path) and not formats.is_zarr_folder(path):
             found = [p for p in path.iterdir() if formats.is_known(p) and p.name[0] != "."]
         elif os.path.lexists(path) or glob.escape(argument) == argument:
@@ -87,7 +87,7 @@ def with_outputs(orders: list[Order], out: str | None, *, stack: bool) -> list[O
             raise click.UsageError("Missing option '-o' / '--out'.")
         return list(without_clashes(orders))
     target = Path(out).absolute()
-    is_folder = out.endswith(os.sep) or os.path.isdir(target) or not target.suffix  # noqa: PTH112
+    is_folder = out.endswith(os.sep) or os.path.isdir(target) or not target.suffix
     named: Iterable[Order]
     if stack:
         if len(lacking) < len(orders):

@@ -23,7 +23,7 @@ def read(path: Path, flags: dict[str, Any], like: Order) -> list[Order]:
     No input is opened, so a missing one fails later, and alone.
     """
     options.config_from(flags)  # A wrong flag is no row's fault.
-    folder = path.absolute().parent if os.path.isfile(path) else Path.cwd()  # noqa: PTH113
+    folder = path.absolute().parent if os.path.isfile(path) else Path.cwd()
     orders: list[Order] = []
     unused: dict[str, None] = {}
     settled: dict[str, tuple[Pooling, ModelConfig]] = {}  # Many rows share a few settings.

@@ -112,7 +112,7 @@ def _count_requests(
             settings = job.pooling, job.order.config
             packer.reset()
         requests += not packer.jobs
-        if packer.add(job.order.config or config, job.input_bytes, job.plans[0].output_bytes):
+        if packer.add(job.order.config or config, 0, job.plans[0].output_bytes, job.input_bytes):
             packer.reset()
     return requests
 

@@ -26,7 +26,7 @@ def check(path: Path, *, overwrite: bool) -> None:
     """Raises now whatever would stop `write` after the work is done."""
     if path.suffix.lower() not in (".csv", ".jsonl"):
         raise Unsupported(f"{path}: a report is .csv or .jsonl; use one of these endings")
-    if os.path.isdir(path):  # noqa: PTH112 (pathlib raises for a name that is too long.)
+    if os.path.isdir(path):
         raise GeneralError(f"{path} is a folder; choose another name for the report")
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):

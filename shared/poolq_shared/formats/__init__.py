@@ -14,7 +14,7 @@ from poolq_shared.formats.catalog import (
     is_zarr_folder,
     suffix_of,
 )
-from poolq_shared.formats.opening import load, open_file, open_path, reading, seekable
+from poolq_shared.formats.opening import load, named, open_file, open_path, reading, seekable
 from poolq_shared.meaning import Meaning
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "is_zarr",
     "is_zarr_folder",
     "load",
+    "named",
     "open_file",
     "open_path",
     "reading",

@@ -19,9 +19,16 @@ from poolq_shared.errors import (
 from poolq_shared.formats import catalog
 from poolq_shared.formats.interface import Request, Source
 
+# Enough for a header. Arrays are read past the buffer.
+_BUFFER_BYTES = 4096
+
 
 def open_path(
-    path: Path, key: str | None = None, *, labels: bool = False, within: Sequence[str] | None = None
+    path: Path | str,
+    key: str | None = None,
+    *,
+    labels: bool = False,
+    within: Sequence[str] | None = None,
 ) -> AbstractContextManager[Source]:
     """Reads the header of a file or a Zarr folder.
 
@@ -31,11 +38,11 @@ def open_path(
 
     def start(request: Request) -> Source:
         try:
-            file = path.open("rb", buffering=io.DEFAULT_BUFFER_SIZE)
+            file = open(path, "rb", buffering=_BUFFER_BYTES)  # noqa: SIM115
         except IsADirectoryError:
-            if not catalog.is_zarr_folder(path):
+            if not catalog.is_zarr_folder(Path(path)):
                 raise NetworkNotRead("the folder is not a Zarr array or group") from None
-            return cast(Source, catalog.module("zarr").open_folder(path, key, within))
+            return cast(Source, catalog.module("zarr").open_folder(Path(path), key, within))
         request.on_close(file.close)
         stream = file if file.seekable() else io.BytesIO(file.read())
         return catalog.reader_for(stream).open_source(stream, request)
@@ -82,7 +89,7 @@ def reading(name: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise _named(name, error) from error
+        raise named(name, error) from error
 
 
 class _Opened:
@@ -102,7 +109,7 @@ class _Opened:
         except BaseException as error:
             self.__exit__()
             if isinstance(error, Exception):
-                raise _named(name, error) from error
+                raise named(name, error) from error
             raise
 
         def read(box: Box) -> Array:
@@ -110,7 +117,7 @@ class _Opened:
                 with lock:  # A file has one position.
                     return source.read(box)
             except Exception as error:
-                raise _named(name, error) from error
+                raise named(name, error) from error
 
         return Source(source.shape, source.dtype, read, source.meaning, source.chunks)
 
@@ -119,7 +126,7 @@ class _Opened:
             self._closers.pop()()
 
 
-def _named(name: object, error: Exception) -> PoolqError:
+def named(name: object, error: Exception) -> PoolqError:
     if isinstance(error, PoolqError):
         return type(error)(f"{name}: {error.message}")
     if isinstance(error, FileNotFoundError):

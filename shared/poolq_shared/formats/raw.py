@@ -27,6 +27,9 @@ def read_box(
     """A copy of a small box, or a read-only map of a large one. Either outlives the file."""
     if fortran:
         return read_box(file, offset, shape[::-1], dtype, box[::-1]).T
+    size = math.prod(shape) * dtype.itemsize
+    if 0 < size <= _MAX_COPY_BYTES and box == whole(shape):  # A batch has thousands of these.
+        return np.ndarray(shape, dtype, _copy(file, descriptor_of(file), offset, size))
     sizes, strides, start, span = _locate(offset, shape, dtype, box)
     wanted = math.prod(sizes) * dtype.itemsize
     if not wanted:

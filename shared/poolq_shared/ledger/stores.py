@@ -1,6 +1,5 @@
 """Tensors in Redis: raw bytes, in the fields of a hash called a store."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -64,7 +63,7 @@ def read_jobs(
 
     `fetched` is the store's only chunk, if the caller has it already.
     """
-    sizes = {tensor: _size(tensor) for tensor in {t for _, tensors in jobs for t in tensors}}
+    sizes = {tensor: tensor.nbytes for tensor in {t for _, tensors in jobs for t in tensors}}
     if all(size <= CHUNK and not tensor.place for tensor, size in sizes.items()):
         names = [f"{job}:{number}" for job, tensors in jobs for number in range(len(tensors))]
         if fetched is not None and len(names) == 1:
@@ -84,10 +83,6 @@ def read_jobs(
                 raise
             found.append(error)
     return found
-
-
-def _size(tensor: Tensor) -> int:
-    return math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
 
 
 def _from_chunks(
@@ -127,7 +122,7 @@ def _read_shared(
 def _read_large(server: Server, store: str, job: int, tensors: Sequence[Tensor]) -> list[Array]:
     arrays, first = [], 0
     for tensor in tensors:
-        size = _size(tensor)
+        size = tensor.nbytes
         count = max(1, -(-size // CHUNK))
         # The last chunk vouches for the size before that much is allocated.
         lookups = [("HEXISTS", store, f"{job}:0"), ("HSTRLEN", store, f"{job}:{first + count - 1}")]

@@ -33,6 +33,13 @@ def weight(plan: Plan, steps: Sequence[int]) -> int:
     return math.prod(_spans(plan, steps)) * read + math.prod(steps) * written
 
 
+def whole_weight(plan: Plan) -> int:
+    """That of the untiled job."""
+    if plan.problem.backward or len(plan.output_dtypes) > 1:
+        return weight(plan, plan.output_shape)
+    return math.prod(plan.fine_shape) * plan.problem.dtype.itemsize + plan.output_bytes
+
+
 def fits(size: int, memory: int) -> bool:
     """The other half is for a copy of the input: decoded, byte-swapped or transposed."""
     return 2 * size <= memory
