@@ -89,7 +89,13 @@ def check(name: str, found: np.ndarray, expected: np.ndarray, slack: int = 0) ->
 def one_round(entries: list[Entry], make: Maker, folder: Path) -> list[float]:
     with scratch(folder) as inputs:
         source, expected = make(inputs)
-        return [seconds(entry, source, expected, folder) for entry in entries]
+        # Otherwise whoever goes first pays for the first reads, and for writing the inputs back.
+        for path in inputs.rglob("*.npy"):
+            path.read_bytes()
+        os.sync()
+        turns = _RANDOM.permutation(len(entries))
+        times = {at: seconds(entries[at], source, expected, folder) for at in turns}
+        return [times[at] for at in range(len(entries))]
 
 
 def race(case: str, entries: list[Entry], sample: Maker, make: Maker, folder: Path) -> None:

@@ -28,7 +28,7 @@ from poolq_shared.tiling.blueprint import for_pyramid, plans_of
 from poolq_shared.tiling.sizing import whole_weight
 from poolq_shared.tiling.tiles import Supply
 
-_PATHS = (str, os.PathLike)
+_PATHS = (str, Path, os.PathLike)  # The last is slow to test for.
 
 
 class Order(NamedTuple):
@@ -138,14 +138,14 @@ def is_file(x: object) -> bool:
 def opened(order: Order, *, check_output: bool = True) -> Iterator[Checked]:
     """Raises whatever the input's shape and dtype, or the output's name, rule out."""
     x, labels = order.x, order.pooling.mode == "mode"
-    if not is_file(x):
+    has_path = isinstance(x, _PATHS)
+    if not has_path and not is_file(x):
         array = as_host_array(x)
         source = Source(array.shape, array.dtype, lambda box: _part(array, box))
         checked = _check(order, source, None)
         _check_output(checked)
         yield checked
         return
-    has_path = isinstance(x, _PATHS)
     name = os.fsdecode(x) if has_path else getattr(x, "name", "the open file")
     opener = formats.open_path if has_path else formats.open_file
     with opener(name if has_path else x, order.key, labels=labels) as source:

@@ -30,7 +30,7 @@ def choose_route(job: Checked, audience: Audience, most_room: float) -> Route:
     room = (0 if reads else job.input_bytes) + (0 if writes else job.plans[0].output_bytes)
     # Nothing that is large leaves a worker that reads a file and returns a small output.
     moved = size if writes or not reads else job.plans[0].output_bytes
-    is_large = is_file(order.x) and moved > _LARGE_FILE_BYTES
+    is_large = moved > _LARGE_FILE_BYTES and is_file(order.x)
     if not (order.levels or is_large or room > most_room or not fits(size, audience.memory)):
         return Route(reads, writes)
     if writes and job.mask is None and job.indices is None:

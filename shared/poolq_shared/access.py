@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable
+from functools import lru_cache
 
 from poolq_shared.messages import Stamp
 
@@ -25,7 +26,12 @@ def real_path(path: str | os.PathLike[str]) -> str:
 
 def is_allowed(real: str, folders: Iterable[str]) -> bool:
     """Both the path and the folders must have their links resolved."""
-    return any(real.startswith(folder.rstrip("/") + "/") for folder in folders)
+    return real.startswith(_prefixes(tuple(folders)))
+
+
+@lru_cache(maxsize=64)
+def _prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(folder.rstrip("/") + "/" for folder in folders)
 
 
 def stamp_of(path: str | os.PathLike[str], status: os.stat_result | None = None) -> Stamp:

@@ -3,8 +3,10 @@
 import functools
 import io
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from stat import S_ISREG
 from typing import IO, BinaryIO, NamedTuple
 
 from numpy.lib import format as npy
@@ -27,6 +29,7 @@ from poolq_shared.meaning import Meaning
 _MAX_HEADER_BYTES = 10_000
 # NumPy takes longer over a header than over 100 KB of data, and a batch has few distinct ones.
 _CACHED_HEADERS = 1024
+_USUAL_MAGIC, _USUAL_HEADER_BYTES = npy.magic(1, 0), 256
 _NO_MEANING = Meaning()
 
 
@@ -36,8 +39,23 @@ def open_source(file: BinaryIO, request: Request) -> Source:
 
 def open_member(file: IO[bytes], end: int) -> Source:
     """Opens an array that starts at the file's position, and must stop by `end`."""
-    shape, fortran, dtype = _read_header(file)
-    offset = file.tell()
+    header = _read_header(file)
+    return _source(file, file.tell(), end, *header)
+
+
+def open_quickly(file: io.FileIO) -> Source | None:
+    """Opens the usual `.npy` in two system calls. None for any other file."""
+    status = os.fstat(file.fileno())
+    head = os.pread(file.fileno(), _USUAL_HEADER_BYTES, 0) if S_ISREG(status.st_mode) else b""
+    offset = len(_USUAL_MAGIC) + 2 + int.from_bytes(head[len(_USUAL_MAGIC) :][:2], "little")
+    if not head.startswith(_USUAL_MAGIC) or offset > len(head):
+        return None
+    return _source(file, offset, status.st_size, *_parse(1, head[len(_USUAL_MAGIC) : offset]))
+
+
+def _source(
+    file: IO[bytes], offset: int, end: int, shape: Shape, fortran: bool, dtype: DType
+) -> Source:
     require_bytes(math.prod(shape) * dtype.itemsize, end - offset)
     read = functools.partial(raw.read_box, file, offset, shape, dtype, fortran=fortran)
     return Source(shape, dtype, read, _NO_MEANING, (*shape[:-1], 1) if fortran else None)

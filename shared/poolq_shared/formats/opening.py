@@ -16,11 +16,8 @@ from poolq_shared.errors import (
     ParameterMismatch,
     PoolqError,
 )
-from poolq_shared.formats import catalog
+from poolq_shared.formats import catalog, npy
 from poolq_shared.formats.interface import Request, Source
-
-# Enough for a header. Arrays are read past the buffer.
-_BUFFER_BYTES = 4096
 
 
 def open_path(
@@ -38,13 +35,16 @@ def open_path(
 
     def start(request: Request) -> Source:
         try:
-            file = open(path, "rb", buffering=_BUFFER_BYTES)  # noqa: SIM115
+            file = io.FileIO(path)
         except IsADirectoryError:
             if not catalog.is_zarr_folder(Path(path)):
                 raise NetworkNotRead("the folder is not a Zarr array or group") from None
             return cast(Source, catalog.module("zarr").open_folder(Path(path), key, within))
         request.on_close(file.close)
-        stream = file if file.seekable() else io.BytesIO(file.read())
+        if (source := npy.open_quickly(file)) is not None:
+            return source
+        stream = io.BufferedReader(file) if file.seekable() else io.BytesIO(file.read())
+        request.on_close(stream.close)
         return catalog.reader_for(stream).open_source(stream, request)
 
     return _Opened(path, start, key, labels)

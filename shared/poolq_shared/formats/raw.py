@@ -86,6 +86,8 @@ def slabs(shape: Shape, itemsize: int, unit: Shape | None = None) -> Iterator[Bo
 
 def descriptor_of(file: IO[bytes]) -> int | None:
     """None unless the descriptor has the file's own bytes, which that of `gzip.open` has not."""
+    if type(file) is io.FileIO:
+        return file.fileno()
     inner = file.raw if isinstance(file, io.BufferedReader | io.BufferedRandom) else file
     return inner.fileno() if isinstance(inner, io.FileIO) else None
 
