@@ -124,6 +124,7 @@ def can_stack(single: Plan) -> bool:
     return single.problem.index_mode is None or single.pooling.index_mode != "tensor"
 
 
+@lru_cache(maxsize=1024)
 def stacked(single: Plan, count: int) -> Plan:
     """The plan for `count` like inputs along a new first axis."""
     one = replace(

@@ -1,6 +1,9 @@
 """The one Celery task: claim a request, run its jobs, commit their outcomes."""
 
+import gc
+import sys
 import time
+from functools import lru_cache
 from typing import Any
 
 from billiard.exceptions import TimeLimitExceeded, WorkerLostError
@@ -55,6 +58,14 @@ def _run(task: Any, request: str) -> None:
         (time.perf_counter() - started) * 1000,
         "" if committed else "; rejected, as the attempt is stale",
     )
+    _freeze_imports(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _freeze_imports(modules: int) -> None:
+    """Once numba is loaded, each full garbage collection would take as long as 400 small files."""
+    gc.collect()
+    gc.freeze()
 
 
 def _drop_cancelled_timers(sender: Any, **_: Any) -> None:
