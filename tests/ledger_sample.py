@@ -17,6 +17,9 @@ from tests.processes import ROOT, Fleet, wait_until
 POOLING = Pooling("max", (3, 2), stride=2, pad=((1, 0), 1), ceil_mode=True, save_index=True)
 MASKED = Pooling("gem", output_size=1, p=2.5, layout="HW")
 MASK = np.arange(8) % 3 > 0
+LARGE = (np.arange(2**16).reshape(256, 256) % 26 + 65).astype(
+    np.uint8
+)  # For the sample's worker, this takes tiles.
 INPUTS = [plain(0), marked(BUG), None, marked(SLEEP, 2), *(plain(seed) for seed in range(4, 8))]
 
 _READ = {
@@ -59,7 +62,7 @@ def restore(fleet, version):
         raw.execute_command(name, *_mapped(lambda text: text.encode("latin-1"), arguments))
     for store in raw.zrange("poolq:expiries", 0, -1):
         raw.zincrby("poolq:expiries", int((time.time() - sample["time"]) * 1000), store)
-    return sample["batch"], sample["job"]
+    return sample["batch"], sample["job"], sample["tiled"]
 
 
 def main():
@@ -67,12 +70,19 @@ def main():
         config = ModelConfig(device="HETERO:GPU,CPU", max_async_requests=1, queue_timeout=600)
         batch = fleet.client.map(INPUTS, POOLING, config)
         assert batch[7].cancel()
-        worker = fleet.start("--nireq", 1, "--lease", 1, env=FAULTY)
+        worker = fleet.start("--nireq", 1, "--lease", 1, "--memory", "128KiB", env=FAULTY)
         wait_until(lambda: batch[3].status().name == "RESULT_NOT_READY")
+        tiled = fleet.client.submit(LARGE, MASKED)
         worker.kill()
         halved = ModelConfig(priority="low", precision="preferred_fp16")
         job = fleet.client.submit(plain(9), MASKED, halved, mask=MASK)
-        sample = {"batch": batch.id, "job": job.id, "time": time.time(), "commands": dump(fleet)}
+        sample = {
+            "batch": batch.id,
+            "job": job.id,
+            "tiled": tiled.id,
+            "time": time.time(),
+            "commands": dump(fleet),
+        }
     text = json.dumps(sample).replace('], ["', '],\n["').replace(worker.name, "CPU-000000@sample")
     path_of(FORMAT).write_text(text + "\n")
 
