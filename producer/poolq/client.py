@@ -218,6 +218,6 @@ def _require_id(id: object) -> str:
 
 def _out_path(out: object) -> Path | None:
     path = path_of(out)
-    if path is None and out is not None:
+    if (path is None and out is not None) or "\0" in str(path):
         raise invalid("out", out, "a path")
     return path

@@ -1,18 +1,19 @@
 """Turns collected tensors into outcomes, writing those that go to a file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
-
-from msgspec.structs import replace
 
 from poolq.outcome import Outcome
 from poolq.stack import Stack
 from poolq_shared import outputs
 from poolq_shared.dtypes import Array
-from poolq_shared.errors import GeneralError, NotAllocated, PoolqError
+from poolq_shared.errors import GeneralError, InferCancelled, NotAllocated, PoolqError
+from poolq_shared.ledger import batches
 from poolq_shared.ledger.batches import Entry
+from poolq_shared.ledger.server import Server
 from poolq_shared.messages import Result, Target
 from poolq_shared.profile import profile_of
+from poolq_shared.status import StatusCode
 from poolq_shared.tiling.assembly import Assembly, MemoryAssembly
 from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.tiling.on_disk import DiskAssembly
@@ -57,6 +58,7 @@ class Delivery:
             try:
                 if isinstance(arrays, PoolqError):
                     message = arrays.message
+                    status = arrays.status if result.target else status  # Its file is missing.
                 elif unsaved and result.target:
                     raise unsaved
                 else:
@@ -88,20 +90,6 @@ class Delivery:
             return self.error or tiles_gone()
         return assembly.arrays if isinstance(assembly, MemoryAssembly) else assembly
 
-    def finish_stack(
-        self, results: Sequence[Result], outcomes: Mapping[int, Outcome], is_cut_short: bool
-    ) -> dict[int, Outcome]:
-        """Writes the rows of the OK jobs. If that fails, gives their outcomes anew."""
-        rows = {r.index: r.target for r in results if r.target and r.target.row}
-        try:
-            if is_cut_short:
-                raise GeneralError("the stack's producer has not submitted all its inputs")
-            Stack.of(next(iter(rows.values()))).finish(list(rows.values()))
-        except PoolqError as error:
-            failure = {"status": error.status, "message": error.message, "output": None}
-            return {i: replace(outcomes[i], **failure) for i in rows if not outcomes[i].status}
-        return {}
-
     def _place(self, result: Result, arrays: list[Array] | DiskAssembly) -> tuple[Any, Any]:
         target = result.target
         if isinstance(arrays, DiskAssembly):
@@ -115,6 +103,18 @@ class Delivery:
         elif arrays and target.row is None:
             outputs.write(target, arrays)
         return target and target.file, None
+
+
+def finish_stack(server: Server, batch: str, results: Sequence[Result], *, owner: bool) -> None:
+    """Writes the rows of a finished batch's OK jobs, unless some handle has done so."""
+    if batches.stack_written(server, batch):
+        return
+    if any(result.status == StatusCode.INFER_CANCELLED for result in results):
+        raise InferCancelled("the stack was cancelled; run it again to pool the missing rows")
+    if not owner and batches.is_growing(server, batch):
+        raise GeneralError("the stack's producer has not submitted all its inputs")
+    rows = [result.target for result in results if result.target and result.target.row]
+    batches.note_stack(server, batch, Stack.of(rows[0]).finish(rows))
 
 
 def _save_rows(results: Sequence[Result], fetched: Sequence[Fetched]) -> PoolqError | None:

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from poolq_shared import boxes, formats, outputs
-from poolq_shared.access import real_path, stamp_of
+from poolq_shared.access import history_of, real_path
 from poolq_shared.config import ModelConfig
 from poolq_shared.dtypes import Array, native
 from poolq_shared.errors import OutOfBounds, ParameterMismatch, PoolqError, invalid
@@ -52,7 +52,7 @@ class File(NamedTuple):
 
     real: str
     stamp: Stamp
-    touched_ns: int  # Unlike the stamp's time, no copy and no `touch` can put this one back.
+    touched_ns: int
 
 
 class Checked(NamedTuple):
@@ -150,17 +150,14 @@ def opened(order: Order, *, check_output: bool = True) -> Iterator[Checked]:
     opener = formats.open_path if has_path else formats.open_file
     with opener(name if has_path else x, order.key, labels=labels) as source:
         try:
-            checked = _check(order, source, _file(name) if has_path else None)
+            checked = _check(
+                order, source, File(real_path(name), *history_of(name)) if has_path else None
+            )
             if check_output:
                 _check_output(checked)
         except (PoolqError, OSError) as error:
             raise formats.named(name, error) from error
         yield checked
-
-
-def _file(name: str) -> File:
-    status = os.stat(name)
-    return File(real_path(name), stamp_of(name, status), status.st_ctime_ns)
 
 
 def _part(array: Array, box: boxes.Box) -> Array:

@@ -10,7 +10,7 @@ from poolq.session import Session
 from poolq.submission import Submission
 from poolq.tracker import Tracker
 from poolq_shared.config import ModelConfig
-from poolq_shared.errors import NotAllocated, PoolqError, error_for
+from poolq_shared.errors import GeneralError, NotAllocated, PoolqError, error_for
 from poolq_shared.ledger import batches, stores
 from poolq_shared.messages import JobSpec, Request, Result, decode_request
 from poolq_shared.pooling import Pooling
@@ -23,6 +23,9 @@ def resubmit_failed(session: Session, old: Tracker) -> Tracker:
     for _, (result, entry) in sorted(old.records.items()):
         if result.status not in (StatusCode.OK, StatusCode.INFER_CANCELLED):
             failed[entry.inputs].append(result)
+    joins = batches.stack_written(server, old.batch)
+    if failed and old.is_stack and not joins:
+        raise GeneralError(f"the stack of batch {old.batch} was not written; run all of it again")
     requests = {}
     for store, results in failed.items():
         description, left = batches.kept_for_retry(server, store, [r.index for r in results])
@@ -39,21 +42,26 @@ def resubmit_failed(session: Session, old: Tracker) -> Tracker:
     submission = Submission(session, config, expected=sum(map(len, failed.values())))
     with submission.all_or_nothing():
         for store, request in requests.items():
-            _add_again(session, submission, store, request, failed[store])
+            _add_again(session, submission, store, request, failed[store], joins)
     for store in requests:
         batches.release(server, store, [result.index for result in failed[store]])
     return submission.tracker
 
 
 def _add_again(
-    session: Session, submission: Submission, store: str, request: Request, results: list[Result]
+    session: Session,
+    submission: Submission,
+    store: str,
+    request: Request,
+    results: list[Result],
+    joins: str,
 ) -> None:
     like = Order(None, Pooling(**request.pooling), config=ModelConfig(**request.config))
     specs = {spec.index: spec for spec in request.jobs}
     for result in results:
         spec = specs[result.index]
         (arrays,) = stores.read_jobs(session.server, store, [(spec.index, spec.tensors())])
-        order = _order(spec, like)
+        order = _order(spec, like, joins)
         if isinstance(arrays, PoolqError):
             submission.add_refused(order._replace(x=None), arrays)
         elif arrays or spec.source:
@@ -64,9 +72,9 @@ def _add_again(
             submission.add_refused(order, error_for(result.status, result.message))
 
 
-def _order(spec: JobSpec, like: Order) -> Order:
+def _order(spec: JobSpec, like: Order, joins: str) -> Order:
     order = like._replace(x=os.fsdecode(spec.source) or None, key=spec.key, levels=spec.levels)
     if (target := spec.target) is None:
         return order
-    row = target.row and replace(target.row, retried=True)
+    row = target.row and replace(target.row, joins=joins or target.row.joins)
     return order._replace(out=target.file, overwrite=target.overwrite, row=row)

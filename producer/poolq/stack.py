@@ -21,7 +21,7 @@ from poolq_shared import boxes, formats, outputs
 from poolq_shared.boxes import Shape
 from poolq_shared.canvases import Canvases
 from poolq_shared.dtypes import DTYPES, NAMES, Array, DType
-from poolq_shared.errors import NotAllocated, ParameterMismatch, Unsupported
+from poolq_shared.errors import GeneralError, NotAllocated, ParameterMismatch, Unsupported
 from poolq_shared.formats.interface import Plane
 from poolq_shared.meaning import UNNAMED, Meaning
 from poolq_shared.messages import Row, Target, encode
@@ -48,7 +48,8 @@ class _Listed(msgspec.Struct, array_like=True):
 
 
 def ids_path(stack: Path) -> Path:
-    return stack.with_name(f"{stack.name[: -len(formats.suffix_of(stack))]}.ids.txt")
+    """Other formats keep their ending in it, so that `e.npy` and `e.h5` share no list."""
+    return stack.with_name(f"{stack.name.removesuffix('.npy')}.ids.txt")
 
 
 def check_stack(path: Path) -> None:
@@ -109,13 +110,16 @@ class Stack:
             draft.write_bytes(encode(saved))
             draft.rename(draft.with_suffix(".saved-1"))
 
-    def finish(self, targets: Sequence[Target]) -> None:
-        """The ids go before the matrix is replaced and come after it, so they never mislead."""
+    def finish(self, targets: Sequence[Target]) -> str:
+        """Returns the matrix's recipe.
+
+        The ids go before the matrix is replaced and come after it, so they never mislead.
+        """
         rows = {
             t.row.position: _Listed(t.row.position, t.row.id, t.recipe) for t in targets if t.row
         }
-        if any(target.row and target.row.retried for target in targets):
-            rows = {row.position: row for row in self._listed()} | rows
+        if (first := targets[0].row) and first.joins:
+            rows = {row.position: row for row in self._joined_by(first)} | rows
         listed = [rows[position] for position in sorted(rows)]
         recipe = hashlib.blake2b(encode(listed), digest_size=16).hexdigest()
         matrix, ids = (Target(bytes(p), self._overwrite, recipe=recipe) for p in self._paths())
@@ -130,6 +134,7 @@ class Stack:
             for leftover in self._folder.iterdir():
                 if leftover != self._list_file(recipe):
                     outputs.remove(leftover)
+        return recipe
 
     def _paths(self) -> tuple[Path, Path]:
         return self._path, ids_path(self._path)
@@ -190,10 +195,16 @@ class Stack:
     def _list_file(self, recipe: str) -> Path:
         return self._folder / f"{recipe}.listed-1"
 
+    def _joined_by(self, row: Row) -> list[_Listed]:
+        if outputs.recipe_of(self._path) != row.joins or not (listed := self._listed()):
+            raise GeneralError(f"{self._path} has changed since its batch; run all of it again")
+        return listed
+
     def _kind_to_join(self, row: Row) -> tuple[Shape, DType, bytes] | None:
         """A retried row must be like those that the matrix has."""
-        if not row.retried or not (listed := self._listed()):
+        if not row.joins:
             return None
+        listed = self._joined_by(row)
         with formats.open_path(self._path) as old:
             return old.shape[1:], old.dtype, listed[0].id
 

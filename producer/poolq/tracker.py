@@ -7,17 +7,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from numbers import Real
 
-from poolq.delivery import Delivery, Fetched, assembly_for, tiles_gone
+from msgspec.structs import replace
+
+from poolq.delivery import Delivery, Fetched, assembly_for, finish_stack, tiles_gone
 from poolq.outcome import Outcome
 from poolq_shared import outputs
-from poolq_shared.errors import PoolqError, invalid
+from poolq_shared.errors import NotFound, PoolqError, invalid
 from poolq_shared.ledger import batches, fleet, stores
 from poolq_shared.ledger.batches import Entry
 from poolq_shared.ledger.server import Server, outages_until
 from poolq_shared.ledger.tiles import all_kept
 from poolq_shared.messages import Result, Tiling
 from poolq_shared.status import StatusCode
-from poolq_shared.tiling.assembly import Assembly, MemoryAssembly
+from poolq_shared.tiling.assembly import Assembly
+from poolq_shared.tiling.on_disk import DiskAssembly
 
 # A wait blocks in Redis for this long, then runs the tick in case no worker is left to.
 _BLOCK_SECONDS = 1.0
@@ -215,16 +218,23 @@ class Tracker:
 
     def _gather(self, result: Result, tiling: Tiling) -> Fetched:
         """Collects the tiles of a job that its producer has cut."""
-        tiles = self.tiles.pop(result.index, None)
+        tiles, target = self.tiles.pop(result.index, None), result.target
+        on_disk = target if target and not target.row else None
         try:
-            if result.target and not result.target.row and outputs.is_current(result.target):
+            if on_disk and outputs.is_current(on_disk):
                 return []
-            if tiles is None:
-                assembly = assembly_for(tiling.blueprint, result.target)
-                # If its owner has some of the tiles, taking the rest would spoil both their copies.
-                if isinstance(assembly, MemoryAssembly) and not all_kept(self.server, tiling.batch):
-                    return tiles_gone()
-                tiles = Tracker(self.server, tiling.batch, assembly=assembly)
+            assembly = DiskAssembly.find(on_disk) if on_disk else None
+        except NotFound as error:
+            if tiles is not None:
+                tiles.discard()
+            return error
+        try:
+            # If its owner has some tiles in memory, taking the rest would spoil both their copies.
+            if not (tiles or assembly or all_kept(self.server, tiling.batch)):
+                return tiles_gone()
+            tiles = tiles or Tracker(
+                self.server, tiling.batch, assembly=assembly or assembly_for(tiling.blueprint, None)
+            )
             tiles.collect_finished()
             return tiles.delivery.completed()
         except PoolqError as error:
@@ -237,10 +247,12 @@ class Tracker:
                 return False
             if not self._stack_written:
                 self.collect_finished()
-                is_cut_short = not self._owner and batches.is_growing(self.server, self.batch)
                 results = [self.records[index][0] for index in sorted(self.records)]
-                self._collected |= self.delivery.finish_stack(
-                    results, self._collected, is_cut_short
-                )
+                try:
+                    finish_stack(self.server, self.batch, results, owner=self._owner)
+                except PoolqError as error:
+                    failure = {"status": error.status, "message": error.message, "output": None}
+                    done = {i: each for i, each in self._collected.items() if not each.status}
+                    self._collected |= {i: replace(each, **failure) for i, each in done.items()}
                 self._stack_written = True
             return True

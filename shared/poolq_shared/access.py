@@ -34,17 +34,23 @@ def _prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(folder.rstrip("/") + "/" for folder in folders)
 
 
-def stamp_of(path: str | os.PathLike[str], status: os.stat_result | None = None) -> Stamp:
-    """Tells a file from an earlier version of itself, and from its namesake on another host.
+def stamp_of(path: str | os.PathLike[str]) -> Stamp:
+    """Tells a file from an earlier version of itself, and from its namesake on another host."""
+    return history_of(path)[0]
 
-    For a folder, it is the size of all its files and the time of the latest.
+
+def history_of(path: str | os.PathLike[str]) -> tuple[Stamp, int]:
+    """The stamp, and the time of the inode's last change, which no copy or `touch` can put back.
+
+    A folder has the size of all its files, and the times of the latest.
     """
-    status = status or os.stat(path)
+    status = os.stat(path)
     if not stat.S_ISDIR(status.st_mode):
-        return status.st_size, status.st_mtime_ns
-    size = latest = 0
+        return (status.st_size, status.st_mtime_ns), status.st_ctime_ns
+    size = changed = touched = 0
     for folder, _, names in os.walk(path):
         for name in names:
             status = os.stat(f"{folder}/{name}")
-            size, latest = size + status.st_size, max(latest, status.st_mtime_ns)
-    return size, latest
+            size += status.st_size
+            changed, touched = max(changed, status.st_mtime_ns), max(touched, status.st_ctime_ns)
+    return (size, changed), touched

@@ -61,7 +61,7 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     position: int
     id: bytes
     shape: Shape = ()
-    retried: bool = False  # Whether it joins the rows that the output has already.
+    joins: str = ""  # For a retry: the recipe of the matrix whose rows it is added to.
 
 
 class Target(msgspec.Struct, frozen=True, omit_defaults=True):

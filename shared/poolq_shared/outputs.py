@@ -5,6 +5,7 @@ output's size and time of change, so a file that someone else wrote or edited is
 poolq's. It is appended before the output is renamed into place, so no kill can part the two.
 """
 
+import fcntl
 import hashlib
 import os
 import secrets
@@ -101,19 +102,33 @@ def write_draft(
 
 
 def publish(draft: Path, target: Target) -> None:
+    """Does nothing if another run of the same job has just published it."""
     path = target.file
-    check_free(path, overwrite=target.overwrite)
-    with writing(path):
-        line = msgspec.json.encode(_Record(_FORMAT, target.recipe, *stamp_of(draft)))
-        with private(path, "jsonl").open("ab", buffering=0) as records:
-            records.write(b"\n" + line)
+    with writing(path), private(path, "jsonl").open("ab", buffering=0) as records:
+        with suppress(OSError):  # Not every file system has locks.
+            fcntl.flock(records, fcntl.LOCK_EX)
+        if os.path.lexists(path) and is_current(target):
+            return
+        check_free(path, overwrite=target.overwrite)
+        records.write(
+            b"\n" + msgspec.json.encode(_Record(_FORMAT, target.recipe, *stamp_of(draft)))
+        )
         if os.path.lexists(path) and (draft.is_dir() or path.is_dir()):
-            remove(old := private(path, "old"))  # No rename replaces a folder.
-            path.rename(old)
-            draft.rename(path)
-            remove(old)
+            _swap(draft, path)
         else:
             draft.replace(path)
+
+
+def _swap(draft: Path, path: Path) -> None:
+    """No rename replaces a folder."""
+    remove(old := private(path, "old"))
+    path.rename(old)
+    try:
+        draft.rename(path)
+    except OSError:
+        old.rename(path)
+        raise
+    remove(old)
 
 
 def remove(path: Path) -> None:

@@ -2,11 +2,13 @@
 
 import csv
 import os
+import shutil
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import zarr
 from PIL import Image
 
 import poolq
@@ -160,3 +162,46 @@ def test_a_header_that_claims_terabytes_is_refused(client, tmp_path):
         root.create_dataset("huge", (2**21, 2**21), "u1", chunks=(64, 64))
     with pytest.raises(poolq.OutOfBounds, match=r"x\.h5"):
         client.submit(tmp_path / "x.h5", MAX2, out=tmp_path / "y.zarr")
+
+
+def test_an_old_batch_and_a_stale_retry_leave_a_newer_stack_alone(client, tmp_path):
+    paths, out = save_slides(tmp_path, 3), tmp_path / "all.npy"
+    paths[1].rename(tmp_path / "aside")
+    old, other = (client.map(paths, MEAN, out=out, stack=True) for _ in range(2))
+    assert old.wait(60) == other.wait(60) == StatusCode.NOT_FOUND
+    (tmp_path / "aside").rename(paths[1])
+    assert old.retry_failed().wait(60) == StatusCode.OK
+    assert client.batch(old.id).wait(60) == StatusCode.NOT_FOUND
+    with pytest.raises(poolq.GeneralError, match="has changed"):
+        other.retry_failed().results(60)
+    assert_stack(out, paths)
+
+
+def test_a_cancelled_stack_is_not_written(fleet, tmp_path):
+    paths, out = save_slides(tmp_path, 3), tmp_path / "all.npy"
+    worker = fleet.start("--nireq", 1)
+    fleet.client.map(paths, MEAN, out=out, stack=True).results(60)
+    worker.kill()
+    paths[1].touch()
+    batch = fleet.client.map(paths, MEAN, out=out, stack=True)
+    assert batch.cancel() == 1
+    assert {outcome.status for outcome in batch.outcomes()} == {StatusCode.INFER_CANCELLED}
+    assert_stack(out, paths)
+
+
+def test_a_restored_chunk_changes_a_zarr_input(client, tmp_path):
+    for seed in (0, 1):
+        zarr.create_array(
+            tmp_path / f"{seed}.zarr", data=plain(seed), chunks=(4, 8), compressors=None
+        )
+    client.submit(tmp_path / "1.zarr", MAX2, out=tmp_path / "y.npy").result(60)
+    shutil.copy2(tmp_path / "0.zarr/c/0/0", tmp_path / "1.zarr/c/0/0")
+    out = client.submit(tmp_path / "1.zarr", MAX2, out=tmp_path / "y.npy").result(60)
+    assert_max2([np.load(out)], [np.concatenate([plain(0)[:4], plain(1)[4:]])])
+
+
+def test_a_pattern_that_matches_its_own_output_runs_again(tmp_path):
+    save_slides(tmp_path, 2)
+    flags = ("--mode=average", "--output-size=1", "--layout=WC", "--stack", "--direct")
+    first, second = (cli("run", "*.npy", "-o", "all.npy", *flags, cwd=tmp_path) for _ in range(2))
+    assert (first.stdout, second.stdout) == ("2 of 2 jobs OK\n", "2 of 2 jobs OK (2 up to date)\n")

@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import tracemalloc
@@ -219,3 +220,22 @@ def test_workers_finish_a_volume_with_no_producer_and_through_a_kill(fleet, tmp_
     fleet.start(*flags)
     wait_until((tmp_path / "y.npy").exists)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), max2(x))
+
+
+def test_two_runs_of_one_job_leave_one_good_output(small, folder):
+    np.save(folder / "x.npy", VOLUME[:12])
+    for out in (folder / f"{n}.zarr" for n in range(3)):
+        jobs = [small.client.submit(folder / "x.npy", HALVE, out=out) for _ in range(2)]
+        later, earlier = (job.wait(60) for job in reversed(jobs))
+        # A producer takes its earlier tiles over, which cancels those that are unfinished.
+        assert later == StatusCode.OK
+        assert earlier in (StatusCode.OK, StatusCode.INFER_CANCELLED)
+        np.testing.assert_array_equal(formats.load(out), poolq.pool(VOLUME[:12], HALVE))
+
+
+def test_a_streamed_output_that_cannot_be_written_is_not_ok(small, tmp_path):
+    before, out = room(small), tmp_path / "out" / "y.npy"
+    job = small.client.submit(marked_planes(SLEEP, 0.3, 23), Pooling("max", (2, 2)), out=out)
+    shutil.rmtree(out.parent)
+    assert job.wait(60) == StatusCode.NOT_FOUND
+    assert_room_is_free(small, before)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from poolq_shared import outputs
 from poolq_shared.config import config_to_dict
-from poolq_shared.errors import NetworkNotRead, error_for
+from poolq_shared.errors import NetworkNotRead, PoolqError, error_for
 from poolq_shared.ledger import recording, tiles
 from poolq_shared.ledger.attempts import Finished, still_wanted
 from poolq_shared.ledger.server import Unreachable
@@ -48,10 +48,19 @@ def coordinate(work: Work, spec: JobSpec, tiling: Tiling) -> Finished | None:
 
 
 def _carry_on(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> Finished | None:
+    """An earlier attempt, or another run of the same job, may finish the output at any moment."""
     check_target(target, work.allow)
     done = Result(spec.index, StatusCode.OK, target=target)
-    if outputs.is_current(target):  # An earlier attempt, or another run, has finished it.
-        return Finished(done)
+    try:
+        stages = [] if outputs.is_current(target) else _take_turn(work, spec, tiling, target)
+    except PoolqError:
+        if not outputs.is_current(target):
+            raise
+        stages = []
+    return None if stages is None else Finished(done, (), stages)
+
+
+def _take_turn(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> list[Stage] | None:
     count = tiles.count(work.server, tiling.batch)
     if count.failed:
         _stages_of_tiles(work, tiling)
@@ -68,7 +77,7 @@ def _carry_on(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> Fini
     if still_wanted(work.server, work.attempt):
         assembly.publish()
     stages.append(watch.stage("store", "file"))
-    return Finished(done, (), totals([*_stages_of_tiles(work, tiling), *stages]))
+    return totals([*_stages_of_tiles(work, tiling), *stages])
 
 
 def _stages_of_tiles(work: Work, tiling: Tiling) -> list[Stage]:

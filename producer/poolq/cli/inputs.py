@@ -12,7 +12,8 @@ from poolq.cli import manifest
 from poolq.cli.options import settings_from, together
 from poolq.intake import Order, blank_order
 from poolq.naming import orders_into, orders_onto, without_clashes
-from poolq_shared import formats
+from poolq_shared import formats, outputs
+from poolq_shared.access import real_path
 from poolq_shared.errors import NotFound, ParameterMismatch
 from poolq_shared.limits import MAX_LEVELS
 from poolq_shared.pooling import Pooling
@@ -79,27 +80,50 @@ def expand(arguments: Iterable[str]) -> list[Path]:
     return paths
 
 
-def with_outputs(orders: list[Order], out: str | None, *, stack: bool) -> list[Order]:
+def with_outputs(orders: list[Order], flags: dict[str, Any]) -> list[Order]:
+    """A folder or a pattern does not stand for what an earlier run of this command wrote."""
+    placed = _placed(orders, flags["out"], stack=flags["stack"])
+    written = {real_path(out) for out in {order.out for order in placed} if out}
+    for name in ("mask", "indices", "manifest", "report"):
+        if flags[name] is not None and real_path(flags[name]) in written:
+            raise ParameterMismatch(
+                f"{flags[name]} is --{name} and an output; choose another output"
+            )
+    named = set(map(Path, flags["inputs"]))
+    # An input that is only its own output stays, and is refused.
+    made = (
+        written
+        if flags["stack"]
+        else {real_path(o.out) for o in placed if o.out and real_path(o.out) != real_path(o.x)}
+    )
+
+    def is_own(path: Path) -> bool:
+        return path not in named and real_path(path) in made and outputs.recipe_of(path) is not None
+
+    kept = orders if flags["manifest"] else [order for order in orders if not is_own(order.x)]
+    if 0 < len(kept) < len(orders):
+        placed = _placed(kept, flags["out"], stack=flags["stack"])
+    return list(without_clashes(placed))
+
+
+def _placed(orders: list[Order], out: str | None, *, stack: bool) -> list[Order]:
     """`out` is a file if it ends like one, and otherwise a folder."""
     lacking = [order for order in orders if order.out is None]
     if out is None:
         if lacking or stack:
             raise click.UsageError("Missing option '-o' / '--out'.")
-        return list(without_clashes(orders))
+        return orders
     target = Path(out).absolute()
     is_folder = out.endswith(os.sep) or os.path.isdir(target) or not target.suffix
-    named: Iterable[Order]
     if stack:
         if len(lacking) < len(orders):
             raise ParameterMismatch("--stack writes one file, so the manifest may name no outputs")
-        named = orders_onto(target, orders)
-    elif is_folder and not formats.is_zarr(target):
-        named = orders_into(target, orders)
-    elif len(lacking) <= 1:
-        formats.format_for(target)
-        named = (order._replace(out=order.out or target) for order in orders)
-    else:
+        return list(orders_onto(target, orders))
+    if is_folder and not formats.is_zarr(target):
+        return list(orders_into(target, orders))
+    if len(lacking) > 1:
         raise ParameterMismatch(
             f"there are {len(lacking)} inputs, so -o must be a folder, or one file with --stack"
         )
-    return list(without_clashes(named))
+    formats.format_for(target)
+    return [order._replace(out=order.out or target) for order in orders]

@@ -85,7 +85,7 @@ def submit(redis: str | None, **flags: Any) -> int:
 
 def _read_flags(flags: dict[str, Any]) -> tuple[list[Order], ModelConfig]:
     with options.as_usage_error():
-        orders = with_outputs(read_orders(flags), flags["out"], stack=flags["stack"])
+        orders = with_outputs(read_orders(flags), flags)
         if (path := flags["report"]) is not None:
             report.check(path, overwrite=flags["overwrite"])
             if os.path.realpath(path) in {os.path.realpath(order.x) for order in orders}:

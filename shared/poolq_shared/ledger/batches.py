@@ -100,6 +100,16 @@ def was_written(server: Server, batch: str, index: int) -> bool:
     return bool(server.call("GETBIT", f"poolq:batch:{batch}:written", index))
 
 
+def note_stack(server: Server, batch: str, recipe: str) -> None:
+    """Says that the batch's rows are in the matrix with this recipe."""
+    server.run("stacked", batch, recipe)
+
+
+def stack_written(server: Server, batch: str) -> str:
+    """The recipe of the matrix that the batch wrote, if it has."""
+    return bytes(server.call("HGET", f"poolq:batch:{batch}", "stacked") or b"").decode()
+
+
 def kept_for_retry(
     server: Server, store: str, jobs: Sequence[int]
 ) -> tuple[bytes | None, set[int]]:

@@ -19,7 +19,7 @@ from poolq_shared import outputs
 from poolq_shared.boxes import Box
 from poolq_shared.canvases import Canvases
 from poolq_shared.dtypes import Array
-from poolq_shared.errors import NotFound
+from poolq_shared.errors import GeneralError, NotFound
 from poolq_shared.formats.interface import Plane
 from poolq_shared.meaning import pooled_meaning
 from poolq_shared.messages import Target
@@ -85,8 +85,12 @@ class DiskAssembly(Assembly):
 
     def publish(self) -> None:
         """Makes the complete work the output."""
-        with outputs.writing(self._target.file):
-            self._canvases.publish(self._planes())
+        try:
+            with outputs.writing(self._target.file):
+                self._canvases.publish(self._planes())
+        except GeneralError:
+            if not outputs.is_current(self._target):  # Otherwise another run was quicker.
+                raise
         outputs.remove(self.folder.parent)
 
     def _planes(self) -> list[Plane]:
