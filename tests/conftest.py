@@ -30,6 +30,11 @@ def pytest_configure(config):
     os.environ["POOLQ_REDIS_URL"] = "unix:///nonexistent/redis.sock"
 
 
+@pytest.fixture(scope="session")
+def _poolq_fleet_class():
+    return Fleet
+
+
 @pytest.fixture
 def make_fleet():
     """Starts a Redis with these options. The test fails if it leaves a key that never expires."""
@@ -44,9 +49,10 @@ def make_fleet():
 
 
 @pytest.fixture
-def fleet(make_fleet):
-    """A Redis of the test's own, with no worker yet."""
-    return make_fleet()
+def fleet(poolq_fleet):
+    """A Redis of the test's own, with no worker yet, and the same check of its keys."""
+    yield poolq_fleet
+    poolq_fleet.assert_everything_expires()
 
 
 @pytest.fixture(scope="session")

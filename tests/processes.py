@@ -1,12 +1,9 @@
-"""Real Redis servers and workers, for tests and benchmarks to start, signal and kill."""
+"""`poolq.testing`, with what only poolq's own tests and benchmarks need: faults and raw access."""
 
-import os
 import re
-import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,8 +11,9 @@ from pathlib import Path
 import psutil
 import redis
 
-import poolq
-from poolq.local_fleet import find_redis_server
+from poolq import testing
+from poolq.testing.reaper import signal_group
+from poolq.testing.redis_server import RedisServer
 from poolq_shared.ledger.fleet import tick
 
 ROOT = Path(__file__).parent.parent
@@ -42,75 +40,41 @@ def cli(*arguments, **options):
     return subprocess.run([*POOLQ, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
-class Redis:
+class Redis(RedisServer):
     """A server on a socket of its own, or with `tcp` on a free loopback port."""
 
     def __init__(self, *options, tcp=False):
-        server = find_redis_server()
-        assert server, "these tests need Redis 7 or later; scripts/test installs it"
-        self._folder = tempfile.TemporaryDirectory(prefix="redis-")
-        self.socket = f"{self._folder.name}/redis.sock"
         self.port = free_port() if tcp else 0
-        self.url = f"redis://127.0.0.1:{self.port}/0" if tcp else f"unix://{self.socket}"
-        self._command = [
-            server,
-            *("--port", str(self.port), "--bind", "127.0.0.1", "--unixsocket", self.socket),
-            *("--dir", self._folder.name, "--save", "", *map(str, options)),
-        ]
+        super().__init__("--port", self.port, "--bind", "127.0.0.1", *options)
+        if tcp:
+            self.url = f"redis://127.0.0.1:{self.port}/0"
         self.raw = redis.Redis(unix_socket_path=self.socket, protocol=2, retry=None)
-        self.start()
 
-    def start(self):
-        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
-        wait_until(self._answers)
+    @property
+    def process(self):
+        return self.program.process
 
     def kill(self):
-        self.process.kill()
-        self.process.wait()
+        self.program.kill()
 
     def close(self):
         self.raw.close()
-        self.kill()
-        self._folder.cleanup()
+        super().close()
 
     def keys(self, pattern="*"):
         return sorted(key.decode() for key in self.raw.keys(pattern))
 
-    def _answers(self):
-        assert self.process.poll() is None, "redis-server did not start"
-        try:
-            return self.raw.ping()
-        except redis.AuthenticationError:
-            return True
-        except redis.ConnectionError:
-            return False
 
-
-class Worker:
-    """`poolq worker`, as a user starts it."""
-
-    def __init__(self, url, *flags, env=None):
-        self._log = tempfile.NamedTemporaryFile(prefix="worker-")  # noqa: SIM115
-        self._folder = tempfile.TemporaryDirectory(prefix="worker-")
-        self.process = subprocess.Popen(
-            [*POOLQ, "worker", "--redis", url, *map(str, flags)],
-            stderr=self._log,
-            env={**os.environ, "TMPDIR": self._folder.name, **(env or {})},
-            start_new_session=True,
-        )
-        self.pid = self.process.pid
-
-    def await_ready(self, client):
-        def listed():
-            assert self.process.poll() is None, self.log
-            return next((worker for worker in client.workers() if worker.pid == self.pid), None)
-
-        self.name = wait_until(listed).name
-        return self
+class Worker(testing.Worker):
+    """A worker whose processes a test can reach, and which needs no fleet."""
 
     @property
-    def log(self):
-        return Path(self._log.name).read_text()
+    def process(self):
+        return self._program.process
+
+    def await_ready(self, client):
+        self._await_ready(client)
+        return self
 
     def children(self):
         """The processes that run its jobs."""
@@ -122,46 +86,25 @@ class Worker:
         return found
 
     def signal_all(self, number):
-        with suppress(ProcessLookupError):
-            os.killpg(self.pid, number)
+        signal_group(self.pid, number)
 
-    def kill(self):
-        """`kill -9`. The SIGTERM ends children still starting, and spares billiard's tidier."""
-        self.process.kill()
-        self.process.wait()
-        self.signal_all(signal.SIGTERM)
-        self.signal_all(signal.SIGCONT)
-
-    def close(self):
-        self.kill()
-        self._log.close()
-        self._folder.cleanup()
+    close = testing.Worker._close
 
 
-class Fleet:
-    """One Redis, a client of it, and the workers that a test adds."""
+class Fleet(testing.Fleet):
+    """A fleet whose Redis a test can read and kill. `launch` is a `start` that does not wait."""
+
+    _worker_class = Worker
+    start = testing.Fleet.start_worker
+    launch = testing.Fleet._launch
 
     def __init__(self, *options, tcp=False):
-        self.redis = Redis(*options, tcp=tcp)
-        self.url = self.redis.url
-        self.client = poolq.connect(self.url)
-        self.workers = []
+        self._tcp = tcp
+        super().__init__(*options)
 
-    def launch(self, *flags, env=None):
-        self.workers.append(Worker(self.url, *flags, env=env))
-        return self.workers[-1]
-
-    def start(self, *flags, env=None):
-        return self.launch(*flags, env=env).await_ready(self.client)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.client.close()
-        for worker in self.workers:
-            worker.close()
-        self.redis.close()
+    def _start_redis(self, *options):
+        self.redis = Redis(*options, tcp=self._tcp)
+        return self.redis
 
     def assert_everything_expires(self):
         """Once every job has an outcome, only a named few keys lack an expiry."""

@@ -1,0 +1,53 @@
+"""A private Redis."""
+
+from collections.abc import Sequence
+from urllib.parse import quote
+
+import redis
+
+from poolq.local_fleet import find_redis_server
+from poolq.testing.program import Program
+from poolq_shared.errors import NotFound
+
+
+class RedisServer:
+    """It listens on a socket in its own folder and saves nothing, unless `options` say otherwise.
+
+    `launcher` is a command that replaces itself with the server, as `taskset` does.
+    """
+
+    def __init__(self, *options: object, launcher: Sequence[object] = ()) -> None:
+        server = find_redis_server()
+        if server is None:
+            raise NotFound(
+                "poolq.testing needs redis-server 7 or later, or valkey-server, on the PATH; "
+                "install one, as with `apt-get install redis-server`"
+            )
+        self.program = Program()
+        self.socket = str(self.program.folder / "redis.sock")
+        self.url = f"unix://{quote(self.socket)}"
+        self._command = [
+            *(*launcher, server, "--port", 0, "--unixsocket", self.socket),
+            *("--dir", self.program.folder, "--save", "", *options),
+        ]
+        try:
+            self.start()
+        except BaseException:
+            self.program.close()
+            raise
+
+    def start(self) -> None:
+        self.program.start(self._command)
+        self.program.wait_for(self._answers, "Redis did not start; correct the Fleet's options")
+
+    def close(self) -> None:
+        self.program.close()
+
+    def _answers(self) -> bool:
+        try:
+            with redis.Redis(unix_socket_path=self.socket, protocol=2, retry=None) as probe:
+                return bool(probe.ping())
+        except redis.AuthenticationError:
+            return True
+        except redis.ConnectionError:
+            return False
