@@ -18,6 +18,11 @@ x-worker: &worker
   init: true
   restart: unless-stopped
   stop_grace_period: 5m
+  healthcheck:
+    test: [CMD, poolq, health]
+    interval: 30s
+    timeout: 20s
+    start_period: 1m
 
 services:
   redis:

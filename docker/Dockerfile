@@ -3,7 +3,7 @@ FROM python:3.12-slim AS build
 RUN pip install --no-cache-dir uv
 WORKDIR /src
 COPY . .
-RUN UV_PROJECT_ENVIRONMENT=/opt/poolq uv sync --frozen --no-dev --no-editable --compile-bytecode
+RUN UV_PROJECT_ENVIRONMENT=/opt/poolq uv sync --frozen --no-dev --extra formats --no-editable --compile-bytecode
 
 FROM python:3.12-slim
 COPY --from=build /opt/poolq /opt/poolq

@@ -42,7 +42,7 @@ class Batch:
             with progress_bar(len(self), shown=progress) as advance:
 
                 def done() -> bool:
-                    advance(len(tracker.records))
+                    advance(len(tracker.records), "")
                     return len(tracker.records) >= tracker.size
 
                 if not tracker.wait(done, deadline, f"batch {self.id}"):

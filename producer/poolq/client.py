@@ -1,7 +1,6 @@
 """`Client`: submits jobs to one Redis."""
 
 import os
-import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -11,7 +10,7 @@ from typing import Any, Self
 
 from poolq.batch import Batch
 from poolq.intake import Order, blank_order, path_of
-from poolq.job import Job
+from poolq.job import Job, parse_id
 from poolq.naming import orders_into, orders_onto, without_clashes
 from poolq.outcome import Outcome
 from poolq.query import Query, ask
@@ -32,7 +31,6 @@ from poolq_shared.pooling import Pooling, require_pooling
 PathLike = str | os.PathLike[str]
 
 _DEFAULT_CONFIG = ModelConfig()
-_JOB_ID = re.compile(r"([0-9a-f]{16})-([0-9]{1,15})")
 
 
 def connect(url: str | None = None) -> "Client":
@@ -46,7 +44,11 @@ def connect(url: str | None = None) -> "Client":
 
 
 class Client:
-    """Submits jobs and finds them again. Thread-safe. Get one from `connect` or `local`."""
+    """Submits jobs and finds them again. Thread-safe. Get one from `connect` or `local`.
+
+    >>> client.map([np.arange(4), np.arange(6)], Pooling("sum", 2)).results()
+    [array([1, 5]), array([1, 5, 9])]
+    """
 
     def __init__(
         self,
@@ -150,16 +152,14 @@ class Client:
 
     def job(self, id: str) -> Job:
         """The job with this id, whoever submitted it. An unknown one has status NOT_FOUND."""
-        match = _JOB_ID.fullmatch(_require_id(id))
-        batch, index = (match[1], int(match[2])) if match else ("", 0)
+        batch, number = parse_id(_require_id(id))
+        batch, index = ("", 0) if number is None else (batch, number)
         return Job(Tracker(self._session.server, batch, size=index + 1), index, id)
 
     def batch(self, id: str) -> Batch:
         """The batch with this id, whoever submitted it."""
-        # A colon would reach into another key of the ledger.
-        return Batch(
-            self._session, Tracker(self._session.server, _require_id(id).replace(":", ";"))
-        )
+        batch, index = parse_id(_require_id(id))
+        return Batch(self._session, Tracker(self._session.server, batch if index is None else id))
 
     def query(
         self, pooling: Pooling, shape: Sequence[int], dtype: Any, config: ModelConfig | None = None

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from poolq.outcome import Outcome
 from poolq.stack import Stack
 from poolq_shared import outputs
@@ -12,7 +14,7 @@ from poolq_shared.ledger import batches
 from poolq_shared.ledger.batches import Entry
 from poolq_shared.ledger.server import Server
 from poolq_shared.messages import Result, Target
-from poolq_shared.profile import profile_of
+from poolq_shared.profile import Profile, profile_of
 from poolq_shared.status import StatusCode
 from poolq_shared.tiling.assembly import Assembly, MemoryAssembly
 from poolq_shared.tiling.blueprint import Blueprint
@@ -35,6 +37,24 @@ def tiles_gone() -> NotAllocated:
     return NotAllocated(
         "the job's tiles are gone from Redis: another handle collected them, or they expired; "
         "submit the job again"
+    )
+
+
+def outcome_of(result: Result, entry: Entry, profiles: Sequence[Profile] = ()) -> Outcome:
+    """As the ledger has it, with no output."""
+    return Outcome(
+        result.index,
+        result.status,
+        result.message,
+        None,
+        None,
+        entry.attempts,
+        entry.worker,
+        entry.device,
+        entry.request,
+        entry.started,
+        entry.finished,
+        profiles[result.profile] if profiles and result.profile is not None else _NOTHING_RAN,
     )
 
 
@@ -66,20 +86,11 @@ class Delivery:
             except PoolqError as error:
                 status, message = error.status, _KEPT.format(error.message)
                 self.error = self.error or error
-            outcome = Outcome(
-                result.index,
-                status,
-                message,
-                output,
-                indices,
-                entry.attempts,
-                entry.worker,
-                entry.device,
-                entry.request,
-                entry.started,
-                entry.finished,
-                _NOTHING_RAN if result.profile is None else profiles[result.profile],
-            )
+            outcome = outcome_of(result, entry, profiles)
+            if output is not None or message != result.message:
+                outcome = replace(
+                    outcome, status=status, message=message, output=output, indices=indices
+                )
             yield result, outcome
 
     def completed(self) -> Fetched:

@@ -81,7 +81,9 @@ class Feeder:
             pending, rest = [replace(pending[0], deeper=len(rest) - 1)], rest[:1]
         if len(rest) > 1 and not block:
             raise RequestBusy("each level must wait for the one before it; submit with block=True")
+        self._recorder.later = assembly.left(number) if len(rest) > 1 else len(pending)
         for tile in pending:
+            self._recorder.later -= 1
             self._recorder.append(self._cargo(tile, supply), block=block)
             tracker.refresh()
             self._raise_failure()

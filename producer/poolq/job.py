@@ -1,7 +1,11 @@
 """`Job`: the handle of one job."""
 
 import asyncio
+import os
+import re
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 from poolq.outcome import Outcome
@@ -11,9 +15,25 @@ from poolq_shared.ledger import batches
 from poolq_shared.ledger.server import outages_until
 from poolq_shared.status import StatusCode
 
+_JOB_ID = re.compile(r"([0-9a-f]{16})-([0-9]{1,15})")
 _PENDING = (StatusCode.INFER_NOT_STARTED, StatusCode.RESULT_NOT_READY)
 # A cancelled `await` frees its thread within this many seconds.
 _AWAIT_STEP = 0.25
+_AWAIT_THREADS = 64
+
+
+def parse_id(id: str) -> tuple[str, int | None]:
+    """The batch that an id names, and the index if it is a job's."""
+    if match := _JOB_ID.fullmatch(id):
+        return match[1], int(match[2])
+    # A colon would reach into another key of the ledger, and a lone surrogate cannot be sent.
+    return id.replace(":", ";").encode(errors="replace").decode(), None
+
+
+@cache
+def _waiters(pid: int) -> ThreadPoolExecutor:
+    """Awaited jobs take turns here, and leave the loop's own threads free. A fork needs its own."""
+    return ThreadPoolExecutor(_AWAIT_THREADS, thread_name_prefix="poolq-await")
 
 
 def value_of(outcome: Outcome) -> Any:
@@ -77,9 +97,10 @@ class Job:
         return f"<Job {self.id}>"
 
     async def _result_later(self) -> Any:
-        while await asyncio.to_thread(self.wait, _AWAIT_STEP) in _PENDING:
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, _waiters(os.getpid()))
+        while await in_thread(self.wait, _AWAIT_STEP) in _PENDING:
             pass
-        return await asyncio.to_thread(self.result)
+        return await in_thread(self.result)
 
     def _wait(self, timeout: float | None) -> PoolqError | None:
         """Waits for the outcome, and returns the reason if there is none."""

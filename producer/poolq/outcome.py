@@ -14,6 +14,9 @@ class Outcome(msgspec.Struct, frozen=True, eq=False):
     `output` is an array, or the path that it was written to. It is None if the job failed, or if
     another handle collected it. `started` and `finished` are those of the job's request, in
     seconds on Redis's clock. A job that no worker took has no `worker`, `device` or `started`.
+
+    >>> client.submit(np.arange(4), Pooling("max", 2)).outcome()
+    <Outcome 0: OK, output=int64[2], worker=...>
     """
 
     index: int

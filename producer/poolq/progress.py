@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+Advance = Callable[[float, str], None]
+
 
 @contextmanager
-def progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the number of finished jobs."""
+def progress_bar(total: int, *, shown: bool) -> Iterator[Advance]:
+    """Gives a function to call with the number of finished jobs, and a note."""
     if not shown:
-        yield lambda finished: None
+        yield lambda finished, note: None
         return
     # rich takes longer to load than a small job takes to run.
     from rich import progress
@@ -17,9 +19,9 @@ def progress_bar(total: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
     columns = (
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
-        progress.TextColumn("jobs"),
+        progress.TextColumn("jobs {task.description}"),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task("", total=total)
-        yield lambda finished: bar.update(task, completed=finished)
+        yield lambda finished, note: bar.update(task, completed=finished, description=note)

@@ -44,6 +44,7 @@ class Recorder:
         self._growing = growing
         self._most_jobs = math.inf if endless else MAX_BATCH_JOBS
         self._parent = parent
+        self.later = 0  # How many tiles will follow those that are appended.
         self._writes_files = False
         self._start_pack()
 
@@ -108,6 +109,7 @@ class Recorder:
             growing=self._growing,
             tiling=self._specs[0].tiling if count else None,
             parent=self._parent,
+            later=self.later,
         )
         arena = self._session.arena
         try:

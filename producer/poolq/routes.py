@@ -27,7 +27,7 @@ def choose_route(job: Checked, audience: Audience, most_room: float) -> Route:
     writes = reads and order.row is None and audience.can_write(order.out)
     if size < LEAST_MEMORY and not order.levels:  # No need to ask what the workers have.
         return Route(reads, writes)
-    room = (0 if reads else job.input_bytes) + (0 if writes else job.plans[0].output_bytes)
+    room = room_for(job, Route(reads, writes))
     # Nothing that is large leaves a worker that reads a file and returns a small output.
     moved = size if writes or not reads else job.plans[0].output_bytes
     is_large = moved > _LARGE_FILE_BYTES and is_file(order.x)
@@ -36,6 +36,13 @@ def choose_route(job: Checked, audience: Audience, most_room: float) -> Route:
     if writes and job.mask is None and job.indices is None:
         return Route(True, True, audience.memory)
     return Route(reads and not decodes_whole(job), False, int(min(audience.memory, most_room)))
+
+
+def room_for(job: Checked, route: Route) -> int:
+    """About the bytes that pass through Redis for it."""
+    if route.writes:
+        return 0
+    return (0 if route.reads else job.input_bytes) + job.plans[0].output_bytes
 
 
 def direct_route(job: Checked, memory: int) -> Route:

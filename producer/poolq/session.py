@@ -40,6 +40,9 @@ class Session:
         """The room that one job may take. A larger one is cut into tiles."""
         return self._maxmemory * _BUDGET_SHARE / 2 or math.inf
 
+    def free_room(self) -> int:
+        return self._budget(0) - recording.room_taken(self.server)
+
     def follow(self, tracker: Tracker, *, writes_files: bool) -> None:
         """Lets a wait for room collect this batch's finished outputs."""
         self._forget_parents_batches()

@@ -43,7 +43,7 @@ class Submission:
         expected: int = 0,
         single: bool = False,
         endless: bool = False,
-        on_checked: Callable[[Checked, Route], None] | None = None,
+        on_checked: Callable[[Checked], None] | None = None,
     ) -> None:
         """`expected` is the number of jobs, if it is known. `single` marks one from `submit`."""
         self.tracker = Tracker(session.server, secrets.token_hex(8), owner=True)
@@ -135,7 +135,7 @@ class Submission:
             route = choose_route(job, audience, self._session.most_room)
             target = target_of(job, config, row, by_worker=route.writes)
             if self._on_checked is not None:
-                self._on_checked(job, route)
+                self._on_checked(job)
             if target is not None and (self._stack.holds if self._stack else is_done)(target):
                 done = Result(index, StatusCode.OK, UP_TO_DATE, target=target)
                 return Cargo(JobSpec(index), job.pooling, config), done

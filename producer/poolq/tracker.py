@@ -9,7 +9,7 @@ from numbers import Real
 
 from msgspec.structs import replace
 
-from poolq.delivery import Delivery, Fetched, assembly_for, finish_stack, tiles_gone
+from poolq.delivery import Delivery, Fetched, assembly_for, finish_stack, outcome_of, tiles_gone
 from poolq.outcome import Outcome
 from poolq_shared import outputs
 from poolq_shared.errors import NotFound, PoolqError, invalid
@@ -122,6 +122,10 @@ class Tracker:
             self._collect(entry, entry.report.results if with_neighbours else [result])
         return self._collected[index]
 
+    def glance(self, index: int) -> Outcome:
+        """A finished job's outcome, without taking an array from whoever is to collect it."""
+        return self._collected.get(index) or outcome_of(*self.records[index])
+
     def write_files(self, indices: Iterable[int], *, again: bool = False) -> None:
         """Writes the files of those of these jobs that are finished. `again` retries failures."""
         with self._lock:
@@ -130,7 +134,11 @@ class Tracker:
                     if again and self.status(index) != self.records[index][0].status:
                         del self._collected[index]
                         self._stack_written = False
-                    self.outcome(index)
+                    if index in self._collected:
+                        continue
+                    neighbours = self.records[index][1].report.results
+                    all_files = not any(each.tensors and not each.target for each in neighbours)
+                    self.outcome(index, with_neighbours=all_files)
             if self.is_stack:
                 self._finish_stack()
 

@@ -29,79 +29,153 @@ class PoolqError(Exception):
 
 
 class GeneralError(PoolqError):
-    """Redis is unreachable, an output is not writable, or `time_limit` passed."""
+    """Redis is unreachable, an output is not writable, or `time_limit` passed.
+
+    >>> connect("unix:///no/such/socket")
+    Traceback (most recent call last):
+    GeneralError: [ GENERAL_ERROR ] Redis at /no/such/socket is unreachable ...
+    """
 
     status = StatusCode.GENERAL_ERROR
 
 
 class Unsupported(PoolqError):
-    """A dtype, layout, device kind or message version that poolq lacks."""
+    """A dtype, layout, device kind or message version that poolq lacks.
+
+    >>> pool(np.ones(4, complex), Pooling("max", 2))
+    Traceback (most recent call last):
+    Unsupported: [ NOT_IMPLEMENTED ] dtype complex128 is not supported; ...
+    """
 
     status = StatusCode.NOT_IMPLEMENTED
 
 
 class NetworkNotLoaded(PoolqError):
-    """No worker came within `queue_timeout`, or a kernel or driver failed to load."""
+    """No worker came within `queue_timeout`, or a kernel or driver failed to load.
+
+    >>> config = ModelConfig(device="GPU.9", queue_timeout=0.1)
+    >>> client.submit(np.ones(4), Pooling("max", 2), config).result()
+    Traceback (most recent call last):
+    NetworkNotLoaded: [ NETWORK_NOT_LOADED ] no worker served GPU.9 ...
+    """
 
     status = StatusCode.NETWORK_NOT_LOADED
 
 
 class ParameterMismatch(PoolqError):
-    """An invalid or ambiguous pooling, config or hint."""
+    """An invalid or ambiguous pooling, config or hint.
+
+    >>> Pooling("max", kernel=0)
+    Traceback (most recent call last):
+    ParameterMismatch: [ PARAMETER_MISMATCH ] kernel must be ...
+    """
 
     status = StatusCode.PARAMETER_MISMATCH
 
 
 class NotFound(PoolqError):
-    """An unknown or expired id, file, dataset or device."""
+    """An unknown or expired id, file, dataset or device.
+
+    >>> client.submit("missing.npy", Pooling("max", 2))
+    Traceback (most recent call last):
+    NotFound: [ NOT_FOUND ] missing.npy: there is no such file
+    """
 
     status = StatusCode.NOT_FOUND
 
 
 class OutOfBounds(PoolqError):
-    """An index, number or path lies outside what is allowed."""
+    """An index, number or path lies outside what is allowed.
+
+    >>> pool(np.ones(300), Pooling("max", 2, save_index=True, index_type="uint8"))
+    Traceback (most recent call last):
+    OutOfBounds: [ OUT_OF_BOUNDS ] index_mode image has 300 positions ...
+    """
 
     status = StatusCode.OUT_OF_BOUNDS
 
 
 class Unexpected(PoolqError):
-    """The job kept crashing its worker, or met a bug."""
+    """The job kept crashing its worker, or met a bug. The worker's log has the details.
+
+    >>> job = client.submit(np.ones(4), Pooling("max", 2))
+    >>> try:
+    ...     output = job.result()
+    ... except Unexpected:
+    ...     print("see the log of", job.outcome().worker)
+    """
 
     status = StatusCode.UNEXPECTED
 
 
 class RequestBusy(PoolqError):
-    """There is no room for the job now."""
+    """There is no room for the job now.
+
+    >>> config = ModelConfig(device="GPU.9", max_async_requests=1)
+    >>> [client.submit(np.ones(4), Pooling("max", 2), config, block=False) for _ in range(2)]
+    Traceback (most recent call last):
+    RequestBusy: [ REQUEST_BUSY ] max_async_requests is 1, ...
+    """
 
     status = StatusCode.REQUEST_BUSY
 
 
 class ResultNotReady(PoolqError):
-    """The job is running."""
+    """The job is running.
+
+    >>> job = client.submit(np.ones(4), Pooling("max", 2))
+    >>> try:
+    ...     output = job.result(timeout=0)
+    ... except (InferNotStarted, ResultNotReady):
+    ...     output = job.result()
+    """
 
     status = StatusCode.RESULT_NOT_READY
 
 
 class NotAllocated(PoolqError):
-    """Out of memory, or a tensor is gone from Redis."""
+    """Out of memory, or a tensor is gone from Redis.
+
+    >>> job = client.submit(np.ones(4), Pooling("max", 2))
+    >>> first = job.result()
+    >>> client.job(job.id).result()
+    Traceback (most recent call last):
+    NotAllocated: [ NOT_ALLOCATED ] the tensor is gone from Redis: ...
+    """
 
     status = StatusCode.NOT_ALLOCATED
 
 
 class InferNotStarted(PoolqError):
-    """The job is queued."""
+    """The job is queued.
+
+    >>> client.submit(np.ones(4), Pooling("max", 2), ModelConfig(device="GPU.9")).result(0)
+    Traceback (most recent call last):
+    InferNotStarted: [ INFER_NOT_STARTED ] job ... is queued, and no live worker ...
+    """
 
     status = StatusCode.INFER_NOT_STARTED
 
 
 class NetworkNotRead(PoolqError):
-    """An input file or message cannot be read."""
+    """An input file or message cannot be read.
+
+    >>> client.submit(io.BytesIO(b"junk"), Pooling("max", 2))
+    Traceback (most recent call last):
+    NetworkNotRead: [ NETWORK_NOT_READ ] the open file: the file is not ...
+    """
 
     status = StatusCode.NETWORK_NOT_READ
 
 
 class InferCancelled(PoolqError):
-    """The job was cancelled."""
+    """The job was cancelled.
+
+    >>> job = client.submit(np.ones(4), Pooling("max", 2), ModelConfig(device="GPU.9"))
+    >>> job.cancel() and job.result()
+    Traceback (most recent call last):
+    InferCancelled: [ INFER_CANCELLED ] the job was cancelled
+    """
 
     status = StatusCode.INFER_CANCELLED
 

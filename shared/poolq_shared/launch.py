@@ -23,6 +23,7 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     memory: int = 0  # For all its requests together; once resolved, for each.
     allow: tuple[str, ...] = ()
     lease: float = DEFAULT_LEASE
+    log_format: str = "text"
     quiet: bool = False
     name: str = ""
 

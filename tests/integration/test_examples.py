@@ -75,3 +75,14 @@ def test_the_embeddings_example_stacks_a_gem_row_for_each_slide(tmp_path):
     done = cli(*arguments)
     assert done.returncode == 0, done.stderr
     check()
+
+
+def test_the_readmes_picture_is_what_its_script_draws(tmp_path):
+    subprocess.run(
+        [sys.executable, ROOT / "examples/before_after.py", tmp_path / "new.jpg"], check=True
+    )
+    new, kept = (
+        np.asarray(Image.open(p), float)
+        for p in (tmp_path / "new.jpg", ROOT / "docs/before-after.jpg")
+    )
+    assert np.abs(new - kept).mean() < 1  # Fonts and JPEG encoders differ a little.

@@ -221,3 +221,14 @@ def test_await_leaves_the_event_loop_free(client):
 def test_workers_are_listed(served):
     listed = served.client.workers()
     assert {(w.pid, w.slots) for w in listed} == {(w.pid, 2) for w in served.workers}
+
+
+@pytest.mark.gpu
+def test_cupy_and_pytorch_arrays_on_a_gpu_are_inputs(client):
+    import cupy
+
+    torch = pytest.importorskip("torch")
+    x = plain(0, (2, 3, 600, 600))
+    inputs = [cupy.asarray(x), torch.from_numpy(x), torch.from_numpy(x).cuda().requires_grad_()]
+    assert_max2(client.map(inputs, MAX2).results(60), [x] * 3)
+    assert_max2([client.submit(inputs[0][..., ::2], MAX2).result(60)], [x[..., ::2]])

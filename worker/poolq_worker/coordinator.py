@@ -70,7 +70,7 @@ def _take_turn(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> lis
     assembly, stages = DiskAssembly.begin(target, tiling.blueprint), [_READ_FILE]
     while pending := assembly.pending(_MOST_TILES):
         if len(pending) > 1:
-            _hand_out(work, spec, tiling, count.recorded, pending)
+            _hand_out(work, spec, tiling, count.recorded, pending, assembly.left(pending[0].step))
             return None
         stages += put_tile(work, spec, assembly, pending[0])
     watch = Stopwatch()
@@ -92,7 +92,7 @@ def _stages_of_tiles(work: Work, tiling: Tiling) -> list[Stage]:
 
 
 def _hand_out(
-    work: Work, spec: JobSpec, tiling: Tiling, first: int, pending: Sequence[Tile]
+    work: Work, spec: JobSpec, tiling: Tiling, first: int, pending: Sequence[Tile], left: int
 ) -> None:
     pooling, config = pooling_to_dict(work.pooling), config_to_dict(work.config)
     for index, tile in enumerate(pending, first):
@@ -109,6 +109,7 @@ def _hand_out(
             settled=[],
             room=len(description),
             parent=work.attempt.request,
+            later=left - (index - first + 1),
         )
         # They hold no tensors, and only they can free the job's room: no budget applies.
         while recording.record(work.server, draft, sys.maxsize, block=True):

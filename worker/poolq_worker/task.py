@@ -15,7 +15,7 @@ from poolq_shared.ledger.attempts import claim, commit
 from poolq_shared.ledger.tiles import park
 from poolq_worker.app import app
 from poolq_worker.heartbeat import Casualty, note_casualty
-from poolq_worker.logs import configure_logging, log
+from poolq_worker.logs import configure_logging, log, log_request
 from poolq_worker.runner import run_attempt
 from poolq_worker.settings import ledger_server, pinned_settings, read_settings
 
@@ -43,21 +43,13 @@ def _run(task: Any, request: str) -> None:
         finished = run_attempt(server, settings, attempt)
         if finished is None:
             park(server, attempt)
-            log.info("request %s waits for its tiles", request)
-            return
-        committed = commit(server, attempt, finished)
+            ending = "tiled"
+        else:
+            ending = "committed" if commit(server, attempt, finished) else "stale"
     except GeneralError as error:  # Its lease will expire, and it will run again.
         log.warning("request %s was dropped: %s", request, error)
         return
-    log.info(
-        "request %s, attempt %d: %d jobs, %d failed, %.1f ms%s",
-        request,
-        attempt.number,
-        len(finished),
-        sum(bool(job.result.status) for job in finished),
-        (time.perf_counter() - started) * 1000,
-        "" if committed else "; rejected, as the attempt is stale",
-    )
+    log_request(attempt, ending, finished or [], time.perf_counter() - started)
     _freeze_imports(len(sys.modules))
 
 

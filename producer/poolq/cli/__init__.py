@@ -4,16 +4,20 @@ import sys
 
 import click
 
+from poolq.cli.batch_commands import cancel, retry, wait
 from poolq.cli.devices import devices
+from poolq.cli.health import health
+from poolq.cli.metrics import metrics
 from poolq.cli.plan import plan
 from poolq.cli.pooling_commands import run, submit
+from poolq.cli.status import status
 from poolq.cli.terminal import say
 from poolq.cli.worker import worker
 from poolq_shared.errors import PoolqError
 
 
 @click.group(
-    commands=[run, submit, worker, plan, devices],
+    commands=[run, submit, worker, plan, devices, status, wait, cancel, retry, metrics, health],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="poolq")
@@ -26,13 +30,13 @@ def poolq() -> None:
 
 def main() -> None:
     try:
-        status = poolq.main(prog_name="poolq", standalone_mode=False)
+        code = poolq.main(prog_name="poolq", standalone_mode=False)
     except click.ClickException as error:
         error.show()
-        status = error.exit_code
+        code = error.exit_code
     except click.Abort:
-        status = 130
+        code = 130
     except PoolqError as error:
         say(error)
-        status = 1
-    sys.exit(status)
+        code = 1
+    sys.exit(code)

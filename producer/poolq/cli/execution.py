@@ -1,43 +1,63 @@
 """Runs a command's orders through the queue."""
 
-import math
-import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
+import click
+
+from poolq.audience import Audience
 from poolq.batch import Batch
 from poolq.cli.notices import FloorNotice
-from poolq.cli.terminal import say
-from poolq.intake import Order
+from poolq.cli.terminal import human_bytes, say
+from poolq.cli.watching import watching
+from poolq.intake import Order, opened
 from poolq.outcome import Outcome
-from poolq.progress import progress_bar
+from poolq.routes import choose_route, room_for
 from poolq.session import Session
 from poolq.submission import Submission
+from poolq.survey import Survey
+from poolq.targets import is_done, target_of
 from poolq_shared.config import ModelConfig
-from poolq_shared.ledger.fleet import live_workers
-from poolq_shared.routing import unserved_advice
+from poolq_shared.errors import PoolqError
 
 
 def run_queued(url: str, orders: Sequence[Order], config: ModelConfig) -> tuple[str, list[Outcome]]:
     """The batch's id and outcomes. An interruption cancels the rest, as nobody would write it."""
     session = Session(url)
-    if advice := unserved_advice(
-        config, (worker.device for worker in live_workers(session.server))
-    ):
-        say(f"Waiting: {advice}")
     submission = Submission(session, config, expected=len(orders), on_checked=FloorNotice())
     tracker = submission.tracker
-
-    def finished() -> bool:
-        advance(len(tracker.records))
-        return len(tracker.records) >= tracker.size
-
-    with (
-        progress_bar(len(orders), shown=sys.stderr.isatty()) as advance,
-        submission.all_or_nothing(),
-    ):
+    with watching(session.server, tracker.batch, len(orders)), submission.all_or_nothing():
         for order in orders:
             submission.add(order)
-            advance(len(tracker.records))
         submission.finish()
-        tracker.wait(finished, math.inf, f"batch {tracker.batch}")
         return tracker.batch, list(Batch(session, tracker).outcomes())
+
+
+def run_detached(url: str, orders: Sequence[Order], config: ModelConfig) -> str:
+    """The batch's id, once all of it is recorded."""
+    session = Session(url)
+    if (needed := _room_needed(session, orders, config)) > max(session.free_room(), 0):
+        raise click.UsageError(
+            f"--detach would leave {human_bytes(needed)} in Redis, which has room for "
+            f"{human_bytes(max(session.free_room(), 0))}. Leave it out, or start workers that "
+            "--allow the inputs and the outputs."
+        )
+    submission = Submission(session, config, expected=len(orders), on_checked=FloorNotice())
+    with submission.all_or_nothing():
+        for order in orders:
+            submission.add(order)
+    standing = Survey(session.server).of(submission.tracker.batch)
+    if standing is not None and standing.unserved:
+        say(f"It will wait: {standing.unserved}")
+    return submission.tracker.batch
+
+
+def _room_needed(session: Session, orders: Sequence[Order], config: ModelConfig) -> int:
+    configs = {order.config or config for order in orders}
+    audiences, needed = {each: Audience(session.server, each) for each in configs}, 0
+    for order in orders:
+        own = order.config or config
+        with suppress(PoolqError), opened(order) as job:  # A bad input fails as a job.
+            if not ((target := target_of(job, own)) and is_done(target)):
+                needed += room_for(job, choose_route(job, audiences[own], session.most_room))
+    return needed

@@ -41,7 +41,7 @@ def run_direct(orders: Sequence[Order], config: ModelConfig) -> list[Outcome]:
                 outcomes.append(replace(outcome, index=index))
             except PoolqError as error:
                 outcomes.append(Outcome(index, error.status, naming(error, order.x).message))
-            advance(index + 1)
+            advance(index + 1, "")
     if stack is not None and targets:
         stack.finish(targets)
     return outcomes

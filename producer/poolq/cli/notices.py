@@ -10,7 +10,7 @@ class FloorNotice:
     def __init__(self) -> None:
         self._said = False
 
-    def __call__(self, job: Checked, *_: object) -> None:
+    def __call__(self, job: Checked) -> None:
         pooling = job.pooling
         if self._said or pooling.ceil_mode or pooling.output_size or isinstance(pooling.pad, str):
             return

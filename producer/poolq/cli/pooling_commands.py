@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from poolq.cli import options, report
-from poolq.cli.execution import run_queued
+from poolq.cli.execution import run_detached, run_queued
 from poolq.cli.in_process import run_direct
 from poolq.cli.inputs import input_options, read_orders, with_outputs
-from poolq.cli.summary import summarize
+from poolq.cli.summary import announce, summarize
 from poolq.cli.terminal import say
 from poolq.intake import Order, opened
 from poolq.local_fleet import find_redis_server, local
@@ -73,13 +73,18 @@ def run(direct: bool, **flags: Any) -> int:
 
 @click.command()
 @_job_options
+@click.option("--detach", is_flag=True, help="Print the batch's id and exit; see poolq wait.")
 @options.redis_option
-def submit(redis: str | None, **flags: Any) -> int:
+def submit(redis: str | None, detach: bool, **flags: Any) -> int:
     """Pool files on the workers of a Redis, and wait for them.
 
     INPUTS are files, folders or quoted patterns. Run it again to do only what is missing.
     """
+    if detach and (flags["report"] or flags["profile"]):
+        raise click.UsageError("--report and --profile need the outcomes, so not --detach.")
     orders, config = _read_flags(flags)
+    if detach:
+        return announce(run_detached(resolve_url(redis), orders, config), as_json=flags["as_json"])
     return _conclude(flags, orders, config, *run_queued(resolve_url(redis), orders, config))
 
 

@@ -28,7 +28,7 @@ def summarize(
     if as_json:
         jobs = [_as_json(outcome, profile) for outcome in outcomes]
         print(json.dumps({"batch": batch, "ok": done, "failed": len(failed), "jobs": jobs}))
-    elif len(outcomes) == done == 1:
+    elif len(outcomes) == done == 1 and outcomes[0].output:
         output = outcomes[0].output
         print(printable(f"{output} is up to date" if skipped else f"Wrote {output}"))
     else:
@@ -36,6 +36,13 @@ def summarize(
     if profile and not as_json:
         print(_profile_table(outcomes))
     return int(bool(failed))
+
+
+def announce(batch: str, *, as_json: bool) -> int:
+    """Only the id goes to standard output, for a script to keep."""
+    say(f"Submitted. Collect it within 24 hours of its end with: poolq wait {batch}")
+    print(json.dumps({"batch": batch}) if as_json else batch)
+    return 0
 
 
 def _profile_table(outcomes: Sequence[Outcome]) -> str:

@@ -56,6 +56,12 @@ from poolq_shared.memory import parse_bytes
     show_default=True,
     help="Seconds of silence after which its requests run elsewhere.",
 )
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="Of its log on standard error, which has a line for each request.",
+)
 @options.redis_option
 def worker(redis: str | None, memory: int | None, **flags: Any) -> None:
     """Run jobs on one device, until SIGTERM or Ctrl-C."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from poolq_shared.dtypes import Array
 from poolq_shared.ledger.server import Full, Server
 from poolq_shared.ledger.stores import to_fields, writes
+from poolq_shared.ledger.tally import tally_of
 from poolq_shared.messages import Report, Result, encode
 from poolq_shared.profile import Stage, Stopwatch
 from poolq_shared.status import StatusCode
@@ -118,17 +119,19 @@ def _commit_once(
     for trip in trips:
         server.exchange(trip)
     store = watch.stage("store", "redis").shared_by(max(len(finished), 1))
+    report = _report(finished, store)
     reply: list[bytes] = server.run_once(
         "commit",
         attempt.request,
         attempt.token,
         " ".join(map(str, jobs)),
-        encode(_report(finished, store)),
+        encode(report),
         len(results),
         " ".join(str(result.index) for result in results if result.status != StatusCode.OK),
         " ".join(map(str, sorted(wanted.difference(result.index for result in results)))),
         len(fields),
         size,
+        tally_of(report),
         after=along,
     )
     return reply

@@ -83,7 +83,7 @@ def cancel_batch(server: Server, batch: str) -> int:
         requests = server.call("ZREVRANGE", f"poolq:batch:{batch}:open", 0, -1)
         cancelled = sum(
             server.run("cancel", batch, "", "", *requests[start : start + _CANCEL_STEP])
-            for start in range(0, len(requests), _CANCEL_STEP)
+            for start in range(0, len(requests) or 1, _CANCEL_STEP)
         )
         if not cancelled:  # Otherwise a pack may have been split since it was listed.
             return total

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import msgspec
 
 from poolq_shared.config import ModelConfig
-from poolq_shared.errors import NotFound, RequestBusy
+from poolq_shared.errors import InferCancelled, NotFound, RequestBusy
 from poolq_shared.ledger.server import Full, Server, script_id
 from poolq_shared.ledger.stores import Field, writes
+from poolq_shared.ledger.tally import tally_of
 from poolq_shared.messages import Report, Result, Tiling, encode
 from poolq_shared.routing import route_of
 from poolq_shared.status import StatusCode
@@ -35,6 +36,7 @@ class Draft:
     growing: bool = False  # Whether more requests may follow, until the batch is sealed.
     tiling: Tiling | None = None  # That of its one job, if that is tiled.
     parent: str = ""  # The request that it is a tile of.
+    later: int = 0  # The tiles of that job that are still to come.
 
 
 class NoRoom(NamedTuple):
@@ -62,6 +64,10 @@ def await_room(server: Server, full: NoRoom, seconds: float) -> bool:
     """Blocks until some room is freed. Returns whether any was."""
     wait = max(1, int(seconds * 1000))
     return bool(server.call("XREAD", "BLOCK", wait, "STREAMS", "poolq:freed", full.cursor))
+
+
+def room_taken(server: Server) -> int:
+    return int(server.call("HGET", "poolq:room", "total") or 0)
 
 
 def room_by_batch(server: Server) -> Counter[str]:
@@ -105,7 +111,9 @@ def _record_once(server: Server, draft: Draft, budget: int, block: bool) -> NoRo
         request["parent"] = draft.parent
     counts = (draft.first, draft.count, len(fields), len(settled), refused)
     flags = (int(draft.tiling is not None and draft.tiling.fed), int(draft.growing))
-    submit = (msgspec.json.encode(request), *counts, encode(Report(draft.settled)), *flags)
+    report = Report(draft.settled)
+    tally = tally_of(report) if settled else ""
+    submit = (msgspec.json.encode(request), *counts, encode(report), *flags, tally, draft.later)
 
     if draft.room <= _HOPEFUL_BYTES and block:
         hopeful = [("EVALSHA", script_id("reserve"), 0, *reserve, 0), *writes(inputs, fields)]
@@ -128,5 +136,7 @@ def _record_once(server: Server, draft: Draft, budget: int, block: bool) -> NoRo
                     f"max_async_requests is {route.limit}, and that many of this client's jobs "
                     "are unfinished; wait for one, or submit with block=True"
                 )
+            case b"stopped":
+                raise InferCancelled(f"batch {draft.batch} was cancelled while it was submitted")
             case b"lost":
                 raise NotFound(f"Redis has lost batch {draft.batch}; submit it again")

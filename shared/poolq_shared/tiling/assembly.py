@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -44,6 +44,10 @@ class Assembly(ABC):
                     self._write(number, box, merge(step.plan, box, partials))
         return []
 
+    def left(self, step: int) -> int:
+        """How many tiles are missing, if the steps before this one are complete."""
+        return sum(each.tile_count for each in self.steps[step:]) - len(self._done(step))
+
     def _tiles(self, number: int) -> Iterator[Tile]:
         plan, _, grid = self.steps[number]
         return tiles_of(plan, grid, self._box or boxes.whole(plan.output_shape), number)
@@ -55,7 +59,7 @@ class Assembly(ABC):
     def _mark(self, tile: Tile) -> None: ...
 
     @abstractmethod
-    def _done(self, step: int) -> Container[int]: ...
+    def _done(self, step: int) -> Collection[int]: ...
 
     @abstractmethod
     def _keep_partial(self, tile: Tile, partial: Partial) -> None:
@@ -81,7 +85,7 @@ class MemoryAssembly(Assembly):
     def _mark(self, tile: Tile) -> None:
         self._finished[tile.number] = ()
 
-    def _done(self, step: int) -> Container[int]:
+    def _done(self, step: int) -> Collection[int]:
         return self._finished
 
     def _keep_partial(self, tile: Tile, partial: Partial) -> None:

@@ -25,7 +25,10 @@ class Step(NamedTuple):
 
     @property
     def tile_count(self) -> int:
-        return sum(1 for _ in tiles_of(self.plan, self.grid, boxes.whole(self.plan.output_shape)))
+        shape = self.plan.output_shape
+        if self.grid.taps is None:
+            return boxes.count(shape, self.grid.steps)
+        return sum(1 for _ in tiles_of(self.plan, self.grid, boxes.whole(shape)))
 
     @property
     def is_one_tile(self) -> bool:

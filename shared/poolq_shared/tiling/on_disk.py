@@ -7,7 +7,7 @@ by the output's recipe, which keeps the work for a changed input or setting apar
 import os
 import secrets
 import socket
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -115,7 +115,7 @@ class DiskAssembly(Assembly):
         with outputs.writing(self._target.file):
             self._marker(tile).touch()
 
-    def _done(self, step: int) -> Container[int]:
+    def _done(self, step: int) -> Collection[int]:
         with outputs.writing(self._target.file):
             names = os.listdir(self.folder / f"done-{step}")  # noqa: PTH208
         return {int(name) for name in names if name.isdecimal()}

@@ -16,6 +16,10 @@ if index ~= '' then
   return cancel_jobs(request, {index}, table.concat(left, ' '))
 end
 
+-- A producer that is still adding jobs is told to stop.
+if call('HEXISTS', key('batch', batch), 'growing') == 1 then
+  call('HSET', key('batch', batch), 'stopped', 1)
+end
 local count = 0
 for i = 4, #ARGV do
   local request = find_request(ARGV[i])

@@ -14,6 +14,7 @@ if request.state == 'queued' then
     started = request.resumed and request.started or TIMESTAMP, attempts = request.attempts + 1,
   })
   call('ZADD', LEASES, NOW + lease, id)
+  call('HSETNX', key('batch', request.batch), 'started', TIMESTAMP)
 elseif request.token ~= token then
   return false
 end

@@ -4,7 +4,7 @@
 
 local id, token, jobs, report = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local count, failed, passed = tonumber(ARGV[5]), ARGV[6], ARGV[7]
-local stored, bytes = tonumber(ARGV[8]), tonumber(ARGV[9])
+local stored, bytes, tally = tonumber(ARGV[8]), tonumber(ARGV[9]), ARGV[10]
 local outputs = outputs_of(id, token)
 
 if call('HEXISTS', ROOM, outputs) == 1 then
@@ -23,7 +23,9 @@ end
 if call('HLEN', outputs) ~= stored then return {'incomplete'} end
 
 local failures = #words(failed)
-if count > 0 then append_outcomes(request, report, count, failures, stored > 0 and outputs or '') end
+if count > 0 then
+  append_outcomes(request, report, tally, count, failures, stored > 0 and outputs or '')
+end
 if stored > 0 then
   call('HSET', outputs, 'kept', count - failures)
   keep_store(outputs, bytes)

@@ -8,12 +8,30 @@
 
 local GENERAL_ERROR, NETWORK_NOT_LOADED, UNEXPECTED, INFER_CANCELLED = -1, -3, -7, -13
 
+local OPEN_BATCHES, RECENT_BATCHES, MOST_RECENT = key('batches', 'open'), key('batches', 'recent'), 100
+
+-- Lists a batch for operators: under its job's batch if it is one of tiles, or else by its state.
+local function list_batch(request, open)
+  local batch = request.batch
+  if request.parent then
+    call(open and 'SADD' or 'SREM', key('batch', string.match(request.parent, '^%x+'), 'tiled'), batch)
+  end
+  if open then return call('ZADD', OPEN_BATCHES, 'NX', NOW, batch) end
+  call('ZREM', OPEN_BATCHES, batch)
+  if request.parent then return end
+  call('ZADD', RECENT_BATCHES, NOW, batch)
+  call('ZREMRANGEBYRANK', RECENT_BATCHES, 0, -MOST_RECENT - 1)
+  call('PEXPIRE', RECENT_BATCHES, RETENTION_MS)
+end
+
 -- A batch expires only while none of its requests is open.
-local function renew_batch(batch)
+local function renew_batch(request)
+  local batch = request.batch
   local open = call('EXISTS', key('batch', batch, 'open')) == 1
   for _, name in ipairs({key('batch', batch), key('batch', batch, 'outcomes')}) do
     if open then call('PERSIST', name) else call('PEXPIRE', name, RETENTION_MS) end
   end
+  list_batch(request, open)
 end
 
 -- Publishes a parked request again, if its tiles are all finished or one is not OK.
@@ -69,17 +87,22 @@ local function close_request(request)
   call('HINCRBY', STATE, 'open', -1)
   if call('HINCRBY', request.inputs, 'open', -1) <= 0 then retire_inputs(request.inputs) end
   leave_gate(request)
-  renew_batch(request.batch)
+  renew_batch(request)
   local parent = request.parent and find_request(request.parent)
   if parent and parent.state == 'parked' then wake(parent) end
 end
 
-local function append_outcomes(request, report, count, failed, outputs)
+-- `tally` adds to the fleet's counters. A tile's share comes with the outcome of its job.
+local function append_outcomes(request, report, tally, count, failed, outputs)
   call('XADD', key('batch', request.batch, 'outcomes'), '*',
     'report', report, 'request', request.id, 'inputs', request.inputs, 'outputs', outputs or '',
     'attempts', request.attempts, 'worker', request.worker or '', 'device', request.device or '',
     'started', request.started or '', 'finished', TIMESTAMP)
   call('HINCRBY', key('batch', request.batch), 'finished', count)
+  call('HSET', key('batch', request.batch), 'latest', TIMESTAMP)
+  for name, increment in string.gmatch(request.parent and '' or tally, '(%S+) (%S+)') do
+    call('HINCRBY', STATE, name, increment)
+  end
   if failed > 0 then
     call('HINCRBY', request.inputs, 'kept', failed)
     call('HINCRBY', key('batch', request.batch), 'failed', failed)
@@ -90,7 +113,8 @@ end
 local function decide(request, jobs, status, message)
   local results = {}
   for i, job in ipairs(jobs) do results[i] = {tonumber(job), status, message} end
-  append_outcomes(request, cmsgpack.pack({results}), #jobs, status == INFER_CANCELLED and 0 or #jobs)
+  append_outcomes(request, cmsgpack.pack({results}), 'outcomes:' .. status .. ' ' .. #jobs,
+    #jobs, status == INFER_CANCELLED and 0 or #jobs)
 end
 
 -- A running request keeps its place in its gate until its attempt ends.

@@ -1,0 +1,103 @@
+"""Looks at the ledger, for an operator. Nothing here changes it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from poolq_shared.ledger.server import Server
+from poolq_shared.profile import STAGES
+from poolq_shared.status import StatusCode
+
+# Of the unfinished batches, and of the finished ones.
+_MOST_LISTED = 200
+
+
+class Queue(NamedTuple):
+    device: str  # ANY, or a device's name.
+    priority: str
+    depth: int  # In requests.
+    served: bool
+
+
+class Load(NamedTuple):
+    """The state of the whole fleet. The counters start with its Redis."""
+
+    queues: list[Queue]
+    unfinished: int  # Requests: queued, running, held by `max_async_requests`, or parked.
+    running: int
+    room: int
+    outcomes: dict[StatusCode, int]
+    stage_seconds: dict[str, float]
+
+
+class Progress(NamedTuple):
+    """A batch of jobs, or of one job's tiles. Times are seconds on Redis's clock."""
+
+    id: str
+    size: int
+    finished: int
+    failed: int
+    cancelled: int
+    settled: int  # Jobs that had their outcome when they were recorded.
+    later: int  # Tiles that are still to be recorded.
+    created: float
+    started: float | None
+    latest: float | None  # When its last outcome so far came.
+    grown: float | None  # When its producer last added to it, if that has not sealed it.
+    parent: str  # The request whose tiles these are.
+    unserved: list[str]  # Routes that it waits for, with no live worker.
+    now: float
+
+
+def load_of(server: Server) -> Load:
+    running, room, flat, queues = server.run("queues")
+    state = _fields(flat)
+    listed = [(*name.decode().split(":"), depth, bool(served)) for name, depth, served in queues]
+    return Load(
+        sorted(Queue._make(queue) for queue in listed if queue[2]),
+        int(state.get("open", 0)),
+        running,
+        room,
+        {code: int(state.get(f"outcomes:{code.value}", 0)) for code in StatusCode},
+        {stage: int(state.get(f"microseconds:{stage}", 0)) / 1e6 for stage in STAGES},
+    )
+
+
+def unfinished_batches(server: Server) -> list[str]:
+    """The oldest first."""
+    return [id.decode() for id in server.call("ZRANGE", "poolq:batches:open", 0, _MOST_LISTED - 1)]
+
+
+def finished_batches(server: Server, count: int) -> list[str]:
+    """The latest first."""
+    return [id.decode() for id in server.call("ZREVRANGE", "poolq:batches:recent", 0, count - 1)]
+
+
+def tile_batches(server: Server, batch: str) -> list[str]:
+    """Those of a batch's jobs that have unfinished tiles."""
+    return [id.decode() for id in server.call("SMEMBERS", f"poolq:batch:{batch}:tiled")]
+
+
+def progress_of(server: Server, batches: Sequence[str]) -> list[Progress]:
+    """Leaves out those that Redis does not hold."""
+    now, *records = server.run("progress", *batches)
+    found = []
+    for batch, (flat, unserved) in zip(batches, records, strict=True):
+        if "size" in (record := _fields(flat)):
+            counts = ("size", "finished", "failed", "cancelled", "settled", "later")
+            times = ("created", "started", "latest", "growing")
+            values = (
+                batch,
+                *(int(record.get(name, 0)) for name in counts),
+                *(float(record[name]) if name in record else None for name in times),
+                record.get("parent", ""),
+                unserved.decode().split(),
+                float(now),
+            )
+            found.append(Progress._make(values))
+    return found
+
+
+def _fields(flat: list[bytes]) -> dict[str, str]:
+    return {
+        name.decode(): value.decode() for name, value in zip(flat[::2], flat[1::2], strict=True)
+    }
