@@ -6,7 +6,7 @@ run-time sizes. `codegen` emits a spec's kernel as LLVM vectors inside one numba
 
 | Strategy | Serves |
 |---|---|
-| `shuffle`, `spans`, `channels` | Every mode that has a reducer |
+| `shuffle`, `bands`, `spans`, `strips`, `channels` | Every mode that has a reducer |
 | `select` | `max` and `min` with indices |
 | `vote`, `tally` | `mode`, over small windows and over any |
 | `scatter`, `spread` | Backward, by indices and of sums |

@@ -7,7 +7,7 @@ from poolq_shared.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import is_weighted, reducer_for
 from poolq_worker.engine.cuda.reshaping import FLAT_CHANNELS, with_rows
-from poolq_worker.engine.cuda.sizes import Divisor, divide_up, is_even
+from poolq_worker.engine.cuda.sizes import Divisor, axis_constants, divide_up, is_even
 
 _BLOCK = 128
 # The longest window whose rows are unrolled.
@@ -57,14 +57,7 @@ def recipe(problem: Problem, target: Target) -> Recipe:
     constants: dict[str, int | str] = {
         "REDUCER": reducer.type,
         "BLOCK": _BLOCK,
-        "KERNEL_D": d.kernel,
-        "KERNEL_H": h.kernel,
-        "KERNEL_W": w.kernel,
-        "STRIDE_H": h.stride,
-        "STRIDE_W": w.stride,
-        "DILATION_H": h.dilation,
-        "DILATION_W": w.dilation,
-        "BEFORE_W": w.before,
+        **axis_constants(problem, kernel="DHW", stride="HW", dilation="HW", before="W"),
         "EVEN": int(is_even(problem, reducer.counts_padding)),
         "WEIGHTED": int(is_weighted(problem)),
         "FLAT": int(problem.inner <= FLAT_CHANNELS),

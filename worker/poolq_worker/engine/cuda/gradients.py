@@ -8,7 +8,7 @@ from poolq_shared.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import float_bits
 from poolq_worker.engine.cuda.reshaping import FLAT_CHANNELS, flattened, with_rows
-from poolq_worker.engine.cuda.sizes import Divisor, divide_up, is_even, pack_along
+from poolq_worker.engine.cuda.sizes import Divisor, axis_constants, divide_up, is_even, pack_along
 
 _BLOCK = 128
 # The totals that a thread aims to hold, so that many threads fit a processor, and the most it may.
@@ -46,13 +46,7 @@ def patches(problem: Problem, target: Target) -> Recipe:
     constants: dict[str, int | str] = {
         "GRADIENT": _gradient(problem, f"float{bits}"),
         "BLOCK": _BLOCK,
-        "KERNEL_D": d.kernel,
-        "KERNEL_H": h.kernel,
-        "KERNEL_W": w.kernel,
-        "STRIDE_H": h.stride,
-        "STRIDE_W": w.stride,
-        "BEFORE_H": h.before,
-        "BEFORE_W": w.before,
+        **axis_constants(problem, kernel="DHW", stride="HW", before="HW"),
         "EVEN": int(is_even(problem, problem.mode == "average_inclusive")),
         "OVERLAP": int(terms > 1),
         "FLAT": int(problem.inner <= FLAT_CHANNELS),

@@ -4,10 +4,9 @@ import math
 
 from poolq_shared.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
-from poolq_worker.engine.cuda.sizes import Divisor, divide_up, is_even, most_inside
+from poolq_worker.engine.cuda.sizes import WARP, Divisor, divide_up, is_even, most_inside
 
 _BLOCK = 256
-_WARP = 32
 # The largest window whose pairs are all compared.
 _MAX_VOTES = 32
 # The taps that a thread should have in flight, or count between two barriers.
@@ -64,7 +63,7 @@ def census(problem: Problem, target: Target) -> Recipe:
         split = (Step(kernel, (outputs, parts), (_BLOCK,)) for kernel in ("clear", "count"))
         steps = (*split, Step("elect", (outputs,), (_BLOCK,)))
         return Recipe("cuda.census_parts", *code, steps, outputs * table_bytes)
-    threads = min(_BLOCK, 1 << max(_WARP, taps // _THREAD_TAPS).bit_length() - 1)
+    threads = min(_BLOCK, 1 << max(WARP, taps // _THREAD_TAPS).bit_length() - 1)
     blocks = min(outputs, busy * _BLOCK // threads)
     if table_bytes <= _SHARED_BYTES:
         return Recipe("cuda.census", *code, (Step("census", (blocks,), (threads,), table_bytes),))

@@ -10,6 +10,7 @@ from poolq_shared.dtypes import Array
 from poolq_shared.geometry import Axis
 from poolq_shared.problem import Problem
 
+WARP = 32
 # Half of int32's range, which leaves room for the threads and taps that overshoot the last one.
 _NARROW_REACH = 2**30
 
@@ -51,6 +52,16 @@ def is_even(problem: Problem, counts_padding: bool) -> bool:
     return all(
         (a.out - 1) * a.stride + a.extent <= a.before + a.size + a.after for a in problem.axes
     )
+
+
+def axis_constants(problem: Problem, **letters: str) -> dict[str, int]:
+    """Fields of the axes that a kernel unrolls: `stride="HW"` gives STRIDE_H and STRIDE_W."""
+    axes = dict(zip("DHW", problem.axes, strict=True))
+    return {
+        f"{field.upper()}_{letter}": getattr(axes[letter], field)
+        for field, wanted in letters.items()
+        for letter in wanted
+    }
 
 
 def index_bits(problem: Problem) -> int:

@@ -9,10 +9,9 @@ from poolq_shared.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import reducer_for
 from poolq_worker.engine.cuda.reshaping import flattened
-from poolq_worker.engine.cuda.sizes import Divisor, divide_up, most_inside, pack_along
+from poolq_worker.engine.cuda.sizes import WARP, Divisor, divide_up, most_inside, pack_along
 
 _BLOCK = 256
-_WARP = 32
 # CUDA's limits on a block's z and a grid's y.
 _MAX_WINDOWS = 64
 _MAX_PARTS = 65535
@@ -43,7 +42,7 @@ def recipe(problem: Problem, target: Target) -> Recipe:
     taps = most_inside(d) * most_inside(h) * taps_w
     windows = problem.outer * d.out * h.out * w.out
     packs = divide_up(problem.inner, pack)
-    channel_blocks = divide_up(packs, _WARP)
+    channel_blocks = divide_up(packs, WARP)
     width = divide_up(packs, channel_blocks)
     batch = min(_MAX_BATCH, _FLIGHT_BYTES // (pack * problem.dtype.itemsize))
     if taps < 2 * batch or reducer.effort > 2:
@@ -78,7 +77,7 @@ def _share(taps: int, taps_w: int, width: int, batch: int, spare: int) -> tuple[
     `spare` is the number of threads for each output that would keep the GPU busy.
     """
     # A team reads a window's row in whole lines of memory, as lone threads would not.
-    to_coalesce = min(taps_w, _WARP // width)
+    to_coalesce = min(taps_w, WARP // width)
     for_accuracy = divide_up(taps, _LONGEST_CHAIN)
     members = max(for_accuracy, min(max(to_coalesce, spare), taps // batch))
     team = 1 << min(members, _BLOCK // width).bit_length() - 1

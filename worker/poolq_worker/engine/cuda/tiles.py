@@ -6,7 +6,7 @@ from poolq_shared.geometry import Axis
 from poolq_shared.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import is_weighted, reducer_for
-from poolq_worker.engine.cuda.sizes import Divisor, divide_up, is_even
+from poolq_worker.engine.cuda.sizes import Divisor, axis_constants, divide_up, is_even
 
 _BLOCK, _WIDE_BLOCK = 128, 256
 # The longest window that is unrolled.
@@ -76,10 +76,7 @@ def recipe(problem: Problem, target: Target) -> Recipe:
     constants: dict[str, int | str] = {
         "REDUCER": reducer.type,
         "BLOCK": block,
-        "KERNEL_H": h.kernel,
-        "KERNEL_W": w.kernel,
-        "STRIDE_H": h.stride,
-        "STRIDE_W": w.stride,
+        **axis_constants(problem, kernel="HW", stride="HW"),
         "EVEN": int(is_even(problem, reducer.counts_padding)),
         "WEIGHTED": int(is_weighted(problem)),
         "WHOLE": int(_is_whole(problem, target)),
