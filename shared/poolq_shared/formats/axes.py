@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from poolq_shared.meaning import UNNAMED
 
 SPATIAL = "ZYX"
+# The places that OME-Zarr has for axes, in the order that it demands.
+KINDS = {"T": "time", "C": "channel", "Z": "space", "Y": "space", "X": "space"}
 _AS_ZYX = str.maketrans("DHW", SPATIAL)
 # Not `d`, `h` or `w`, which as often count features, heads or windows.
 _LETTERS = {

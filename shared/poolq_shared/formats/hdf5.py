@@ -17,6 +17,7 @@ from poolq_shared.formats.interface import (
     Request,
     Source,
     choose_key,
+    fitted,
     refuse_bfloat16,
 )
 from poolq_shared.meaning import Meaning
@@ -42,10 +43,7 @@ def open_source(file: BinaryIO, request: Request) -> Source:
     def read(box: Box) -> Array:
         return np.asarray(dataset[slices(box)], dtype)
 
-    chunks = dataset.chunks and tuple(
-        max(1, min(pair)) for pair in zip(dataset.chunks, shape, strict=True)
-    )
-    return Source(shape, dtype, read, chunks=chunks)
+    return Source(shape, dtype, read, chunks=dataset.chunks and fitted(dataset.chunks, shape))
 
 
 def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:

@@ -74,6 +74,11 @@ def decoded_whole(
     return Source(shape, dtype, lambda box: once()[slices(box)], meaning, shape)
 
 
+def fitted(chunks: Shape, shape: Shape) -> Shape:
+    """A file's chunks as a `Source` states them: no larger than the array, and never empty."""
+    return tuple(max(1, min(pair)) for pair in zip(chunks, shape, strict=True))
+
+
 def choose_key(key: str | None, names: Collection[str]) -> str:
     """The name of the array to read, in a file that can hold several."""
     if key is not None and key in names:
@@ -103,6 +108,10 @@ def refuse_bfloat16(suffix: str, dtype: DType) -> None:
             f"a {suffix} file cannot name the type bfloat16; "
             "write it to .safetensors, or convert the input to float32"
         )
+
+
+def pickled() -> Unsupported:
+    return Unsupported("it holds pickled objects, which poolq never loads; save plain numbers")
 
 
 def missing_extra(what: str, library: str | None) -> Unsupported:

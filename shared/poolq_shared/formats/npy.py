@@ -20,6 +20,7 @@ from poolq_shared.formats.interface import (
     Plane,
     Request,
     Source,
+    pickled,
     refuse_bfloat16,
     require_bytes,
 )
@@ -126,7 +127,7 @@ def _parse(version: int, header: bytes) -> tuple[Shape, bool, DType]:
     parse = npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0
     shape, fortran, dtype = parse(io.BytesIO(header))
     if dtype.hasobject:
-        raise Unsupported("it holds pickled objects, which poolq never loads; save plain numbers")
+        raise pickled()
     if min(shape, default=0) < 0:
         raise NetworkNotRead(f"the file is damaged: its header states shape {shape}")
     return shape, fortran and len(shape) > 1 and 0 not in shape, dtype

@@ -6,11 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats.axes import SPATIAL, in_zyx, layout_of
+from poolq_shared.formats.axes import KINDS, SPATIAL, in_zyx, layout_of
 from poolq_shared.meaning import Meaning, Ruler
-
-# The places that OME-Zarr has for axes, in the order that it demands.
-_KINDS = {"T": "time", "C": "channel", "Z": "space", "Y": "space", "X": "space"}
 
 
 def levels(attributes: dict[str, Any]) -> dict[str, Meaning]:
@@ -52,7 +49,7 @@ def arrange(rank: int, meaning: Meaning) -> dict[int, Ruler]:
             name=rulers[axis].name or place.lower(),
             kind=rulers[axis].kind or kind,
         )
-        for place, kind in _KINDS.items()
+        for place, kind in KINDS.items()
         for axis in range(rank)
         if places[axis] == place
     }
@@ -89,14 +86,14 @@ def attributes_of(levels: Sequence[Sequence[Ruler]]) -> dict[str, Any]:
 def _place_of(letter: str, ruler: Ruler) -> str:
     """The source's word counts before the layout's, which may carry z or pool time."""
     if not ruler.kind:
-        return letter if letter in _KINDS else ""
+        return letter if letter in KINDS else ""
     if ruler.kind != "space":
         return "T" if ruler.kind == "time" else "C"
     return next((each for each in (ruler.name.upper(), letter) if each in set(SPATIAL)), "")
 
 
 def _kind_of(axis: dict[str, Any]) -> str:
-    return str(axis.get("type") or _KINDS.get(axis["name"].upper(), ""))
+    return str(axis.get("type") or KINDS.get(axis["name"].upper(), ""))
 
 
 def _layout_of(rulers: Sequence[Ruler]) -> str | None:

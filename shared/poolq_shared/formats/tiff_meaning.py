@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 import numpy as np
 
 from poolq_shared.dtypes import Array
+from poolq_shared.formats.axes import KINDS, SPATIAL
 from poolq_shared.meaning import Meaning, Ruler
 
-_KINDS = {"T": "time", "C": "channel", "Z": "space", "Y": "space", "X": "space"}
 # OME-TIFF's symbol for each of OME-Zarr's units.
 _SYMBOLS = {
     "angstrom": "\N{LATIN CAPITAL LETTER A WITH RING ABOVE}",
@@ -31,7 +31,7 @@ _UNITS = {
     "\N{GREEK SMALL LETTER MU}m": "micrometer",
     "sec": "second",
 }
-_OME_FIELDS = {"T": "TimeIncrement", **{letter: f"PhysicalSize{letter}" for letter in "ZYX"}}
+_OME_FIELDS = {"T": "TimeIncrement", **{letter: f"PhysicalSize{letter}" for letter in SPATIAL}}
 # tifffile's letters for an unknown axis, and those that mean something else in a layout.
 _UNCLEAR = set("QIDHW")
 
@@ -41,7 +41,7 @@ _Sizes = dict[str, tuple[float, str]]
 def meaning_of(tiff: Any, series: Any) -> Meaning:
     """A plain stack has no layout: it does not say whether it runs through depth or time."""
     axes = series.axes if "C" in series.axes else series.axes.replace("S", "C")
-    if set(axes) & _UNCLEAR or len(set(axes)) < len(axes) or not set(axes) & set("ZYX"):
+    if set(axes) & _UNCLEAR or len(set(axes)) < len(axes) or not set(axes) & set(SPATIAL):
         return Meaning()
     try:
         sizes = _ome_sizes(tiff, series) if series.kind == "ome" else _imagej_sizes(tiff, series)
@@ -52,7 +52,7 @@ def meaning_of(tiff: Any, series: Any) -> Meaning:
     rulers = []
     for letter in axes:
         scale, unit = sizes.get(letter, (1.0, ""))
-        rulers.append(Ruler(letter.lower(), _KINDS.get(letter, ""), _UNITS.get(unit, ""), scale))
+        rulers.append(Ruler(letter.lower(), KINDS.get(letter, ""), _UNITS.get(unit, ""), scale))
     return Meaning(axes, tuple(rulers))
 
 
@@ -60,7 +60,7 @@ def ome_fields(axes: str, meaning: Meaning) -> dict[str, Any]:
     """The voxel sizes, as OME-TIFF names them. It has no size without a unit."""
     fields: dict[str, Any] = {}
     for letter, ruler in zip(axes, meaning.rulers, strict=False):
-        if letter in _OME_FIELDS and ruler.unit in _SYMBOLS and ruler.kind in ("", _KINDS[letter]):
+        if letter in _OME_FIELDS and ruler.unit in _SYMBOLS and ruler.kind in ("", KINDS[letter]):
             fields[_OME_FIELDS[letter]] = ruler.scale
             fields[f"{_OME_FIELDS[letter]}Unit"] = _SYMBOLS[ruler.unit]
     return fields

@@ -14,7 +14,15 @@ from poolq_shared.boxes import Box, Shape, shape_of, slices
 from poolq_shared.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats import axes, ome, raw, zarr_tree
-from poolq_shared.formats.interface import ARRAY_NAMES, Canvas, Plane, Source, refuse_bfloat16
+from poolq_shared.formats.interface import (
+    ARRAY_NAMES,
+    Canvas,
+    Plane,
+    Source,
+    fitted,
+    pickled,
+    refuse_bfloat16,
+)
 from poolq_shared.formats.zarr_store import Folder
 from poolq_shared.meaning import Meaning
 
@@ -34,7 +42,7 @@ def open_folder(path: Path, key: str | None, within: Sequence[str] | None) -> So
         raise NetworkNotRead(f"the array {name} is missing") from error
     described = array.metadata.to_dict()
     if any("pickle" in codec for codec in _codec_names(described)):
-        raise Unsupported("it holds pickled objects, which poolq never loads; save plain numbers")
+        raise pickled()
     if meaning is None:
         names: Any = described.get("dimension_names") or array.attrs.get("_ARRAY_DIMENSIONS")
         meaning = Meaning(axes.layout_of(names) if names and len(names) == array.ndim else None)
@@ -44,7 +52,7 @@ def open_folder(path: Path, key: str | None, within: Sequence[str] | None) -> So
         )
     if 0 in array.chunks and array.size:
         raise NetworkNotRead(f"its metadata is damaged: it states chunks of {array.chunks}")
-    chunks = tuple(max(1, min(pair)) for pair in zip(array.chunks, array.shape, strict=True))
+    chunks = fitted(array.chunks, array.shape)
     return Source(array.shape, array.dtype, lambda box: _read(array, box), meaning, chunks)
 
 
