@@ -1,16 +1,14 @@
 """How the kernel benchmark makes data and keeps time on one CPU thread."""
 
-import platform
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.cases import CPU_CASES, CPU_WORK, Case
 from poolq import Pooling
+from poolq.cli.devices import _cpu_name
 from poolq_shared.plan import plan_for
 from poolq_shared.tensors import Inputs
 from poolq_worker.engine.arrays import pool_arrays
@@ -25,13 +23,7 @@ ROUNDS = 15
 
 
 def hardware() -> str:
-    return f"{processor()}, one thread"
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return model[1] if model else platform.machine()
+    return f"{_cpu_name()}, one thread"
 
 
 def random_input(case: Case) -> Any:

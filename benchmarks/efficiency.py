@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import poolq
-from benchmarks.files import scratch
+from benchmarks.parts import scratch
 from benchmarks.tables import print_header, print_row
 from benchmarks.workloads import WORKLOADS, Workload
 from tests.processes import Fleet

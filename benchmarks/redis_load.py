@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 import poolq
-from benchmarks.files import check, scratch
+from benchmarks.parts import scratch
 from benchmarks.peers.plain_celery import max2
+from benchmarks.race import check
 from benchmarks.tables import print_header, print_row
 from benchmarks.workloads import finish
 from tests.marks import MAX2

@@ -10,28 +10,20 @@ checked, and a figure is the median of its rounds.
 
 import argparse
 import time
-from pathlib import Path
 
 from benchmarks import backlog, efficiency, redis_load
-from benchmarks.cpu import processor
-from benchmarks.files import scratch
+from benchmarks.parts import parse_flags, scratch
 from benchmarks.workloads import WORKLOADS
+from poolq.cli.devices import _cpu_name
 
 PARTS = ("workers", "redis", "backlog")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"{', '.join(PARTS)}; by default, all")
     parser.add_argument("--only", action="append", choices=WORKLOADS, help="a workload; repeatable")
-    parser.add_argument("--folder", type=Path, help="where the files go; workers needs 8 GB")
-    parser.add_argument("--scale", type=float, default=1, help="multiplies the data's size")
-    flags = parser.parse_args()
-    if unknown := set(flags.parts) - set(PARTS):
-        parser.error(f"there is no part called {min(unknown)}; choose from {', '.join(PARTS)}")
-    if flags.folder:
-        flags.folder.mkdir(parents=True, exist_ok=True)
-    print(processor())
+    flags = parse_flags(parser, PARTS, "workers needs 8 GB")
+    print(_cpu_name())
     with scratch(flags.folder) as made:
         folder, scale = made.resolve(), flags.scale
         parts = {
@@ -39,7 +31,7 @@ def main() -> None:
             "redis": lambda: redis_load.measure(folder, scale),
             "backlog": lambda: backlog.measure(scale),
         }
-        for part in flags.parts or PARTS:
+        for part in flags.parts:
             started = time.monotonic()
             parts[part]()
             print(f"\n{part} took {time.monotonic() - started:.0f} s", flush=True)

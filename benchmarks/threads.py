@@ -1,6 +1,5 @@
 """How one large job scales with CPU threads."""
 
-import os
 from functools import partial
 
 import numpy as np
@@ -11,12 +10,13 @@ from benchmarks.cases import Case
 from benchmarks.checks import check
 from benchmarks.measure import take_turns
 from benchmarks.tables import Row, print_header, print_row
+from poolq_shared.cores import usable_cores
 
 _CASE = Case("stem: max 3/2", "NCHW", (128, 64, 112, 112), "max", 3, 2, 1)
 
 
 def report(rounds: int) -> list[Row]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = usable_cores()
     counts = [n for n in (1, 2, 4, 8, 16) if n <= cores]
     x = cpu.random_input(_CASE)
     expected = cpu.reference(_CASE.pooling, x)

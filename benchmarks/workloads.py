@@ -15,7 +15,8 @@ from PIL import Image
 
 import poolq
 from benchmarks.cpu import reference
-from benchmarks.files import GEM, MEAN, check
+from benchmarks.files import GEM, MEAN
+from benchmarks.race import check
 from tests.processes import ROOT
 
 # Inputs are copies of this many, so that making them and their answers takes little time. Each copy
