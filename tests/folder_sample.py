@@ -57,9 +57,9 @@ def fill(folder):
 
     rows = [(row(folder, position), values) for position, values in enumerate(VALUES)]
     stack = Stack.of(rows[0][0])
-    stack.save(rows[::2])
+    stack.rows.save(rows[::2])
     stack.finish([each for each, _ in rows[::2]])
-    stack.save(rows[1:2])
+    stack.rows.save(rows[1:2])
 
 
 def main():

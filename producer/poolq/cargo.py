@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from poolq.intake import Checked, Order, name_of
+from poolq.intake import Checked
+from poolq.order import Order, name_of
 from poolq.targets import stored_path
 from poolq_shared import segments
 from poolq_shared.config import ModelConfig

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from poolq.batch import Batch
-from poolq.intake import Order, blank_order, path_of
 from poolq.job import Job, parse_id
 from poolq.naming import orders_into, orders_onto, without_clashes
+from poolq.order import Order, blank_order, path_of
 from poolq.outcome import Outcome
 from poolq.query import Query, ask
 from poolq.recorder import too_many_jobs

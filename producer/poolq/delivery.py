@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from poolq.outcome import Outcome
+from poolq.rows import RowStore
 from poolq.stack import Stack
 from poolq_shared import outputs
 from poolq_shared.dtypes import Array
@@ -137,7 +138,7 @@ def _save_rows(results: Sequence[Result], fetched: Sequence[Fetched]) -> PoolqEr
     ]
     try:
         if rows:
-            Stack.of(rows[0][0]).save(rows)
+            RowStore(rows[0][0].file).save(rows)
     except PoolqError as error:
         return error
     return None

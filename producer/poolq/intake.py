@@ -5,46 +5,26 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from poolq.order import PATHS, Order, is_file
 from poolq_shared import boxes, formats, outputs
 from poolq_shared.access import history_of, real_path
-from poolq_shared.config import ModelConfig
 from poolq_shared.dtypes import Array, native
-from poolq_shared.errors import OutOfBounds, ParameterMismatch, PoolqError, invalid
-from poolq_shared.fields import flag, whole
+from poolq_shared.errors import OutOfBounds, ParameterMismatch, PoolqError
 from poolq_shared.formats.interface import Source
-from poolq_shared.limits import MAX_FILE_BYTES, MAX_KEY_LENGTH, MAX_TENSOR_BYTES, MIN_STORED_SHARE
+from poolq_shared.limits import MAX_FILE_BYTES, MAX_TENSOR_BYTES, MIN_STORED_SHARE
 from poolq_shared.meaning import Meaning, Ruler, pooled_meaning
-from poolq_shared.messages import Row, Stamp
+from poolq_shared.messages import Stamp
 from poolq_shared.plan import Plan, plan_for
-from poolq_shared.pooling import Pooling, require_pooling
+from poolq_shared.pooling import Pooling
 from poolq_shared.tensors import Inputs, as_host_array
 from poolq_shared.tiling.blueprint import for_pyramid, plans_of
 from poolq_shared.tiling.sizing import whole_weight
 from poolq_shared.tiling.tiles import Supply
-
-_PATHS = (str, Path, os.PathLike)  # The last is slow to test for.
-
-
-class Order(NamedTuple):
-    """One job, as the user gave it."""
-
-    x: Any
-    pooling: Pooling
-    out: Path | None = None
-    overwrite: bool = False
-    mask: Any = None
-    indices: Any = None
-    key: str | None = None
-    levels: int = 0
-    config: ModelConfig | None = None  # If it differs from its batch's.
-    name: str | None = None  # Its id in a stack or a report, if the user gave one.
-    row: Row | None = None  # Set if `out` is a stack.
 
 
 class File(NamedTuple):
@@ -106,39 +86,11 @@ class Checked(NamedTuple):
         return Inputs(self.supply.read(boxes.whole(self.source.shape)), self.mask, self.indices)
 
 
-def blank_order(
-    pooling: object, key: object, levels: object = 0, overwrite: object = False
-) -> Order:
-    """What the orders of one call have in common, checked."""
-    if key is not None and not isinstance(key, str):
-        raise invalid("key", key, "the name of an array in the file")
-    if len(key or "") > MAX_KEY_LENGTH:
-        raise OutOfBounds(f"key may have {MAX_KEY_LENGTH:,} characters at most")
-    order = Order(None, require_pooling(pooling), overwrite=flag("overwrite", overwrite), key=key)
-    return order._replace(levels=whole("levels", levels, 0)) if levels != 0 else order
-
-
-def path_of(x: object) -> Path | None:
-    return Path(name) if (name := name_of(x)) else None
-
-
-def name_of(x: object) -> str | None:
-    """The absolute path of an input that has one."""
-    if not isinstance(x, _PATHS):
-        return None
-    name = os.fsdecode(x)
-    return name if name.startswith("/") else os.path.join(os.getcwd(), name)
-
-
-def is_file(x: object) -> bool:
-    return isinstance(x, _PATHS) or hasattr(x, "read")
-
-
 @contextmanager
 def opened(order: Order, *, check_output: bool = True) -> Iterator[Checked]:
     """Raises whatever the input's shape and dtype, or the output's name, rule out."""
     x, labels = order.x, order.pooling.mode == "mode"
-    has_path = isinstance(x, _PATHS)
+    has_path = isinstance(x, PATHS)
     if not has_path and not is_file(x):
         array = as_host_array(x)
         source = Source(array.shape, array.dtype, lambda box: _part(array, box))

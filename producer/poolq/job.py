@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
+from poolq.feed import deadline_after
 from poolq.outcome import Outcome
-from poolq.tracker import Tracker, deadline_after
+from poolq.tracker import Tracker
 from poolq_shared.errors import NotAllocated, NotFound, PoolqError, ResultNotReady, error_for
 from poolq_shared.ledger import batches
 from poolq_shared.ledger.server import outages_until

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from poolq.intake import Order, name_of, path_of
+from poolq.order import PATHS, Order, name_of, path_of
 from poolq.stack import check_stack
 from poolq.targets import stored_path
 from poolq_shared import formats
@@ -26,7 +26,7 @@ def orders_onto(stack: Path, orders: Iterable[Order]) -> Iterable[Order]:
     """Gives each order a row. Its id is its name, or its path as given, or its index."""
     check_stack(stack)
     for index, order in enumerate(orders):
-        name = order.name or (order.x if isinstance(order.x, str | os.PathLike) else str(index))
+        name = order.name or (order.x if isinstance(order.x, PATHS) else str(index))
         yield order._replace(out=stack, row=Row(index, stored_path(name)))
 
 

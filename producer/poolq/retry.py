@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from poolq.intake import Order
+from poolq.order import Order
 from poolq.session import Session
 from poolq.submission import Submission
 from poolq.tracker import Tracker

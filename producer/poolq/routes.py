@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from poolq.audience import Audience
-from poolq.intake import Checked, is_file
+from poolq.intake import Checked
+from poolq.order import is_file
 from poolq_shared import formats
 from poolq_shared.memory import LEAST_MEMORY
 from poolq_shared.tiling.blueprint import Blueprint, draw_up

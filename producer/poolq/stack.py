@@ -1,50 +1,24 @@
-"""`Stack`: one matrix with a row for each job of a batch, and the list of their ids.
-
-Rows are saved in the output's hidden folder as they come, each under its recipe. The matrix is made
-from those and from its own earlier version, so a later run pools only the rows that it lacks.
-"""
+"""`Stack`: one matrix with a row for each job of a batch, and the list of their ids."""
 
 import hashlib
 import itertools
 import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 import msgspec
-import numpy as np
 
 from poolq.intake import Checked
+from poolq.rows import BLOCK_BYTES, Listed, RowStore
 from poolq_shared import boxes, formats, outputs
 from poolq_shared.boxes import Shape
 from poolq_shared.canvases import Canvases
-from poolq_shared.dtypes import DTYPES, NAMES, Array, DType
+from poolq_shared.dtypes import DType
 from poolq_shared.errors import GeneralError, NotAllocated, ParameterMismatch, Unsupported
 from poolq_shared.formats.interface import Plane
 from poolq_shared.meaning import UNNAMED, Meaning
 from poolq_shared.messages import Row, Target, encode
-
-# Of the rows that are copied at once, and of a chunk in Zarr.
-_BLOCK_BYTES = 2**22
-
-
-class _Saved(msgspec.Struct):
-    """Rows that are not in the matrix yet. A stored format, like `_Listed`."""
-
-    recipes: list[str]
-    dtype: str
-    shape: Shape
-    data: bytes
-
-
-class _Listed(msgspec.Struct, array_like=True):
-    """One row of a finished matrix."""
-
-    position: int
-    id: bytes
-    recipe: str
 
 
 def ids_path(stack: Path) -> Path:
@@ -62,7 +36,7 @@ class Stack:
     def __init__(self, path: Path, *, overwrite: bool) -> None:
         self._path = path
         self._overwrite = overwrite
-        self._folder = outputs.private(path, "rows")
+        self.rows = RowStore(path)
         self._first: tuple[Shape, DType, bytes] | None = None
 
     @classmethod
@@ -94,21 +68,7 @@ class Stack:
         return msgspec.structs.replace(row, shape=shape)
 
     def holds(self, target: Target) -> bool:
-        return target.recipe in self._recipes
-
-    def save(self, rows: Sequence[tuple[Target, Array]]) -> None:
-        rows = sorted(rows, key=lambda pair: pair[0].row.position if pair[0].row else 0)
-        target, first = rows[0]
-        assert target.row is not None
-        data = b"".join(array.tobytes() for _, array in rows)
-        saved = _Saved(
-            [each.recipe for each, _ in rows], NAMES[first.dtype], target.row.shape, data
-        )
-        with outputs.writing(self._path):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            draft = self._folder / secrets.token_hex(8)
-            draft.write_bytes(encode(saved))
-            draft.rename(draft.with_suffix(".saved-1"))
+        return target.recipe in self.rows.recipes
 
     def finish(self, targets: Sequence[Target]) -> str:
         """Returns the matrix's recipe.
@@ -116,7 +76,7 @@ class Stack:
         The ids go before the matrix is replaced and come after it, so they never mislead.
         """
         rows = {
-            t.row.position: _Listed(t.row.position, t.row.id, t.recipe) for t in targets if t.row
+            t.row.position: Listed(t.row.position, t.row.id, t.recipe) for t in targets if t.row
         }
         if (first := targets[0].row) and first.joins:
             rows = {row.position: row for row in self._joined_by(first)} | rows
@@ -128,29 +88,29 @@ class Stack:
             if not outputs.is_current(matrix):
                 self._write_matrix(matrix, listed)
             if not outputs.is_current(ids):
-                draft = self._folder / secrets.token_hex(8)
+                draft = self.rows.folder / secrets.token_hex(8)
                 draft.write_bytes(b"".join(_line(row.id) for row in listed))
                 outputs.publish(draft, ids)
-            for leftover in self._folder.iterdir():
-                if leftover != self._list_file(recipe):
+            for leftover in self.rows.folder.iterdir():
+                if leftover != self.rows.list_file(recipe):
                     outputs.remove(leftover)
         return recipe
 
     def _paths(self) -> tuple[Path, Path]:
         return self._path, ids_path(self._path)
 
-    def _write_matrix(self, target: Target, listed: list[_Listed]) -> None:
+    def _write_matrix(self, target: Target, listed: list[Listed]) -> None:
         places: dict[str, list[int]] = {}
         for place, row in enumerate(listed):
             places.setdefault(row.recipe, []).append(place)
-        blocks = (block for block in self._blocks() if not places.keys().isdisjoint(block[0]))
+        blocks = (block for block in self.rows.blocks() if not places.keys().isdisjoint(block[0]))
         first = next(blocks, None)
         if first is None:
             raise _rows_gone(self._path)
         shape, dtype = first[1].shape[1:], first[1].dtype
-        chunks = min(len(listed), max(1, _BLOCK_BYTES // max(first[1][0].nbytes, 1))), *shape
+        chunks = min(len(listed), max(1, BLOCK_BYTES // max(first[1][0].nbytes, 1))), *shape
         plane = Plane((len(listed), *shape), dtype, chunks, _meaning(shape))
-        (work := self._folder / secrets.token_hex(8)).mkdir()
+        (work := self.rows.folder / secrets.token_hex(8)).mkdir()
         canvases = Canvases(work, msgspec.structs.replace(target, meaning=plane.meaning))
         canvases.create([plane])
         with canvases.open(0) as canvas:
@@ -162,41 +122,12 @@ class Stack:
                     canvas.write(((to, to + count), *boxes.whole(shape)), rows[at : at + count])
         if places:
             raise _rows_gone(self._path)
-        self._list_file(target.recipe).write_bytes(encode(listed))
+        self.rows.list_file(target.recipe).write_bytes(encode(listed))
         ids_path(self._path).unlink(missing_ok=True)
         canvases.publish([plane])
 
-    def _blocks(self) -> Iterator[tuple[list[str], Array]]:
-        """All the rows that there are, with their recipes."""
-        for saved in self._saved():
-            rows = np.frombuffer(saved.data, DTYPES[saved.dtype])
-            yield saved.recipes, rows.reshape(len(saved.recipes), *saved.shape)
-        if recipes := [row.recipe for row in self._listed()]:
-            with formats.open_path(self._path) as old:
-                step = max(1, _BLOCK_BYTES // max(1, np.prod(old.shape[1:], dtype=int) * 8))
-                for box in boxes.cut(
-                    boxes.whole(old.shape), (step, *(n or 1 for n in old.shape[1:]))
-                ):
-                    yield recipes[slice(*box[0])], old.read(box)
-
-    def _saved(self) -> Iterator[_Saved]:
-        for path in self._folder.glob("*.saved-1"):
-            with suppress(OSError, msgspec.DecodeError):
-                yield msgspec.msgpack.decode(path.read_bytes(), type=_Saved)
-
-    def _listed(self) -> list[_Listed]:
-        """The rows of the finished matrix, if it is as poolq wrote it."""
-        with suppress(OSError, msgspec.DecodeError):
-            if recipe := outputs.recipe_of(self._path):
-                data = self._list_file(recipe).read_bytes()
-                return msgspec.msgpack.decode(data, type=list[_Listed])
-        return []
-
-    def _list_file(self, recipe: str) -> Path:
-        return self._folder / f"{recipe}.listed-1"
-
-    def _joined_by(self, row: Row) -> list[_Listed]:
-        if outputs.recipe_of(self._path) != row.joins or not (listed := self._listed()):
+    def _joined_by(self, row: Row) -> list[Listed]:
+        if outputs.recipe_of(self._path) != row.joins or not (listed := self.rows.listed()):
             raise GeneralError(f"{self._path} has changed since its batch; run all of it again")
         return listed
 
@@ -207,11 +138,6 @@ class Stack:
         listed = self._joined_by(row)
         with formats.open_path(self._path) as old:
             return old.shape[1:], old.dtype, listed[0].id
-
-    @cached_property
-    def _recipes(self) -> set[str]:
-        listed = {row.recipe for row in self._listed()}
-        return listed.union(*(saved.recipes for saved in self._saved()))
 
 
 def _offsets(numbered: tuple[int, tuple[int, int]]) -> tuple[int, int]:

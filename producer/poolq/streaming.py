@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from math import inf
 
-from poolq.intake import Order
+from poolq.order import Order
 from poolq.outcome import Outcome
 from poolq.submission import Submission
 from poolq_shared.errors import PoolqError

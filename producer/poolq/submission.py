@@ -12,7 +12,8 @@ from poolq import cargo
 from poolq.audience import Audience
 from poolq.cargo import Cargo
 from poolq.feeding import Feeder
-from poolq.intake import Checked, Order, opened, path_of
+from poolq.intake import Checked, opened
+from poolq.order import Order, path_of
 from poolq.packing import Packer
 from poolq.recorder import Recorder
 from poolq.routes import Route, blueprint_for, choose_route

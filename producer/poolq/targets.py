@@ -7,7 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from poolq.intake import Checked, Order
+from poolq.intake import Checked
+from poolq.order import Order
 from poolq_shared import outputs
 from poolq_shared.config import ModelConfig
 from poolq_shared.meaning import Meaning

@@ -1,43 +1,25 @@
-"""Follows one batch's outcomes, and collects its outputs."""
+"""`Tracker`: collects one batch's outputs as its outcomes come."""
 
-import math
-import threading
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from numbers import Real
 
 from msgspec.structs import replace
 
 from poolq.delivery import Delivery, Fetched, assembly_for, finish_stack, outcome_of, tiles_gone
+from poolq.feed import Feed
 from poolq.outcome import Outcome
 from poolq_shared import outputs
-from poolq_shared.errors import NotFound, PoolqError, invalid
-from poolq_shared.ledger import batches, fleet, stores
+from poolq_shared.errors import NotFound, PoolqError
+from poolq_shared.ledger import batches, stores
 from poolq_shared.ledger.batches import Entry
-from poolq_shared.ledger.server import Server, outages_until
+from poolq_shared.ledger.server import Server
 from poolq_shared.ledger.tiles import all_kept
 from poolq_shared.messages import Result, Tiling
 from poolq_shared.status import StatusCode
 from poolq_shared.tiling.assembly import Assembly
 from poolq_shared.tiling.on_disk import DiskAssembly
 
-# A wait blocks in Redis for this long, then runs the tick in case no worker is left to.
-_BLOCK_SECONDS = 1.0
 
-
-Record = tuple[Result, Entry]
-
-
-def deadline_after(timeout: float | None) -> float:
-    if timeout is None:
-        return math.inf
-    if not isinstance(timeout, Real) or not float(timeout) >= 0:
-        raise invalid("timeout", timeout, "None or a number of seconds, 0 or more")
-    return time.monotonic() + float(timeout)
-
-
-class Tracker:
+class Tracker(Feed):
     """Thread-safe. The one that submitted the batch writes output files as their jobs finish."""
 
     def __init__(
@@ -50,66 +32,24 @@ class Tracker:
         assembly: Assembly | None = None,
     ) -> None:
         """`assembly` is where the outputs go, if the batch's jobs are tiles."""
-        self.server = server
-        self.batch = batch
-        self.size = size  # The jobs that are known to be recorded.
-        self.records: dict[int, Record] = {}
-        self.arrivals: list[int] = []
+        super().__init__(server, batch, size=size, owner=owner)
         self.on_collected: dict[int, Callable[[Outcome], None]] = {}
         self.delivery = Delivery(assembly)
         self.tiles: dict[int, Tracker] = {}  # For each unfinished job that was cut here.
         self.is_stack = self._stack_written = False
         self._taken = 0
-        self._trimmed = (0, 0)
-        self._owner = owner
         self._collected: dict[int, Outcome] = {}
-        self._position = (0, 0)
-        self._lock = threading.RLock()
 
     @property
     def settled(self) -> bool:
         """Whether Redis keeps no output of the batch, and will get none."""
         return len(self._collected) + self._taken >= self.size
 
-    def confirm(self, name: str) -> None:
-        """Raises NotFound unless Redis holds every job that it is known to have recorded."""
-        known = self.size
-        size = batches.size_of(self.server, self.batch)
-        if size is None or size < known:
-            raise batches.unknown(name)
-        self.size = max(self.size, size)
-
-    def refresh(self, block: float = 0) -> bool:
-        """Reads new outcomes, blocking up to `block` seconds. Returns whether there were any."""
-        entries = batches.read_entries(self.server, self.batch, self._position, block)
-        with self._lock:
-            for entry in entries:
-                if entry.position > self._position:
-                    self._note(entry)
-                    self._position = entry.position
-        return bool(entries)
-
     def wait(self, ready: Callable[[], bool], deadline: float, name: str) -> bool:
-        """Blocks until `ready()`, or returns False at the deadline. No row is before its stack."""
-
-        def done() -> bool:
-            return ready() and (not self.is_stack or self._finish_stack())
-
-        if done():
-            return True
-        with outages_until(deadline):
-            if not self._owner and not self.records:
-                self.confirm(name)
-            while not done():
-                for tiles in list(self.tiles.values()):
-                    tiles.refresh()  # What is on disk survives a kill of this process.
-                left = deadline - time.monotonic()
-                if not self.refresh(min(left, _BLOCK_SECONDS)):
-                    self.confirm(name)
-                    fleet.tick(self.server)
-                    if time.monotonic() >= deadline:
-                        return done()
-        return True
+        """No row is ready before its stack is written."""
+        return super().wait(
+            lambda: ready() and (not self.is_stack or self._finish_stack()), deadline, name
+        )
 
     def status(self, index: int) -> StatusCode:
         """The status of a finished job, which is an error if its file could not be written."""
@@ -159,12 +99,6 @@ class Tracker:
             batches.release(self.server, entry.inputs, [index])
         return outcome
 
-    def trim(self) -> None:
-        """Drops from Redis, once a second, the outcomes that this tracker has read."""
-        if self._position[0] - self._trimmed[0] >= 1000:
-            self._trimmed = self._position
-            batches.trim(self.server, self.batch, self._position)
-
     def collect_finished(self) -> bool:
         """Takes every finished output out of Redis. Returns whether there was one."""
         before = len(self._collected)
@@ -175,29 +109,16 @@ class Tracker:
                 self.outcome(index, with_neighbours=True)
         return len(self._collected) > before
 
-    def discard(self) -> None:
-        """Cancels what is unfinished, and frees what nobody will collect."""
-        batches.cancel_batch(self.server, self.batch)
-        while self.refresh():
-            pass
-        kept = defaultdict(list)
-        for index, (result, entry) in self.records.items():
-            if result.status != StatusCode.INFER_CANCELLED:
-                kept[entry.inputs if result.status else entry.outputs].append(index)
-        for store, jobs in kept.items():
-            batches.release(self.server, store, jobs)
-
     def _note(self, entry: Entry) -> None:
         results = entry.report.results
         self.is_stack |= any(result.target and result.target.row for result in results)
         if self._owner and any(map(self.delivery.goes_to_disk, results)):
             self._collect(entry, results)
-        for result in results:
-            # A job comes twice only if Redis lost its last writes, and with them the first output.
-            is_new = result.index not in self.records
-            self.records[result.index] = result, entry
-            if is_new:
-                self.arrivals.append(result.index)
+        super()._note(entry)
+
+    def _while_waiting(self) -> None:
+        for tiles in list(self.tiles.values()):
+            tiles.refresh()  # What is on disk survives a kill of this process.
 
     def _collect(self, entry: Entry, results: Iterable[Result]) -> None:
         """Outputs are freed only once they are safe here, so an interruption loses none."""

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from poolq import ModelConfig, Pooling, PoolqError, StatusCode
 from poolq.cli import cells, columns, manifest, options, report
-from poolq.intake import Order
+from poolq.order import Order
 from poolq.outcome import Outcome
 from tests.processes import ROOT
 

@@ -10,10 +10,11 @@ from poolq.cli import options
 from poolq.cli.summary import announce, summarize
 from poolq.cli.terminal import say
 from poolq.cli.watching import watching
+from poolq.feed import deadline_after
 from poolq.job import parse_id
 from poolq.session import Session
 from poolq.survey import Standing, Survey
-from poolq.tracker import Tracker, deadline_after
+from poolq.tracker import Tracker
 from poolq_shared.errors import ResultNotReady
 from poolq_shared.ledger import batches, overview
 from poolq_shared.ledger.address import resolve_url

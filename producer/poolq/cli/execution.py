@@ -10,7 +10,8 @@ from poolq.batch import Batch
 from poolq.cli.notices import FloorNotice
 from poolq.cli.terminal import human_bytes, say
 from poolq.cli.watching import watching
-from poolq.intake import Order, opened
+from poolq.intake import opened
+from poolq.order import Order
 from poolq.outcome import Outcome
 from poolq.routes import choose_route, room_for
 from poolq.session import Session

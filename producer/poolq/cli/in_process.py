@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from poolq.cli.notices import FloorNotice
 from poolq.direct import pool_tile_here
-from poolq.intake import Checked, Order, opened
+from poolq.intake import Checked, opened
+from poolq.order import Order
 from poolq.outcome import Outcome
 from poolq.progress import progress_bar
 from poolq.routes import blueprint_for, direct_route
@@ -62,7 +63,7 @@ def _run(job: Checked, config: ModelConfig, stack: Stack | None) -> tuple[Target
         )
         watch = Stopwatch()
         if stack is not None:
-            stack.save([(target, arrays[0])])
+            stack.rows.save([(target, arrays[0])])
         else:
             outputs.write(target, arrays)
         stages = [*pooled, watch.stage("store", "file")]

@@ -10,8 +10,8 @@ import click
 
 from poolq.cli import manifest
 from poolq.cli.options import settings_from, together
-from poolq.intake import Order, blank_order
 from poolq.naming import orders_into, orders_onto, without_clashes
+from poolq.order import Order, blank_order
 from poolq_shared import formats, outputs
 from poolq_shared.access import real_path
 from poolq_shared.errors import NotFound, ParameterMismatch

@@ -7,7 +7,7 @@ from typing import Any
 
 from poolq.cli import columns, options, sheet
 from poolq.cli.terminal import say
-from poolq.intake import Order
+from poolq.order import Order
 from poolq_shared.config import ModelConfig
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.fields import whole

@@ -12,7 +12,8 @@ from poolq.cli import options
 from poolq.cli.inputs import input_options, read_orders
 from poolq.cli.terminal import human_bytes, say, table
 from poolq.client import connect
-from poolq.intake import Checked, Order, opened
+from poolq.intake import Checked, opened
+from poolq.order import Order
 from poolq.packing import Packer
 from poolq.routes import blueprint_for, direct_route
 from poolq_shared.config import ModelConfig

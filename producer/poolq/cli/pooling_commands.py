@@ -13,8 +13,9 @@ from poolq.cli.in_process import run_direct
 from poolq.cli.inputs import input_options, read_orders, with_outputs
 from poolq.cli.summary import announce, summarize
 from poolq.cli.terminal import say
-from poolq.intake import Order, opened
+from poolq.intake import opened
 from poolq.local_fleet import find_redis_server, local
+from poolq.order import Order
 from poolq.outcome import Outcome
 from poolq_shared.config import ModelConfig, config_to_dict
 from poolq_shared.cores import slots_and_threads, usable_cores

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from poolq.cli import columns, sheet
 from poolq.cli.cells import protect
 from poolq.cli.terminal import printable
-from poolq.intake import Order, path_of
+from poolq.order import Order, path_of
 from poolq.outcome import Outcome
 from poolq_shared.config import ModelConfig, config_to_dict
 from poolq_shared.errors import GeneralError, PoolqError, Unsupported

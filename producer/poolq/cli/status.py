@@ -12,9 +12,9 @@ import msgspec
 from poolq.cli import options
 from poolq.cli.batch_commands import look_up
 from poolq.cli.terminal import human_bytes, human_seconds, printable, table
+from poolq.feed import Feed
 from poolq.job import parse_id
 from poolq.survey import Standing, Survey
-from poolq.tracker import Tracker
 from poolq_shared.ledger import batches, overview
 from poolq_shared.ledger.address import resolve_url
 from poolq_shared.ledger.fleet import live_workers
@@ -75,19 +75,19 @@ def _one(server: Server, survey: Survey, id: str) -> View:
     view: View = {"batches": [survey.with_failures(look_up(server, id))]}
     batch, index = parse_id(id)
     if index is not None:
-        view["job"] = {"id": id, **_job(Tracker(server, batch), index)}
+        view["job"] = {"id": id, **_job(Feed(server, batch), index)}
     return view
 
 
-def _job(tracker: Tracker, index: int) -> dict[str, str]:
+def _job(feed: Feed, index: int) -> dict[str, str]:
     """Looks without collecting anything."""
-    if reason := batches.pending_reason(tracker.server, tracker.batch, index):
+    if reason := batches.pending_reason(feed.server, feed.batch, index):
         return {"status": reason.status.name, "message": reason.message}
-    while index not in tracker.records:
-        if not tracker.refresh():
+    while index not in feed.records:
+        if not feed.refresh():
             raise batches.unknown(f"the outcome of job {index}")
-    outcome = tracker.glance(index)
-    return {"status": outcome.status.name, "message": outcome.message}
+    result, _ = feed.records[index]
+    return {"status": result.status.name, "message": result.message}
 
 
 def _sections(view: View) -> Iterator[str]:
