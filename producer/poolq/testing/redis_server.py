@@ -8,6 +8,7 @@ import redis
 from poolq.local_fleet import find_redis_server
 from poolq.testing.program import Program
 from poolq_shared.errors import NotFound
+from poolq_shared.ledger.address import connection_options
 
 
 class RedisServer:
@@ -44,10 +45,11 @@ class RedisServer:
         self.program.close()
 
     def _answers(self) -> bool:
+        pool = redis.ConnectionPool(**connection_options(f"unix://{quote(self.socket)}"))
         try:
-            with redis.Redis(unix_socket_path=self.socket, protocol=2, retry=None) as probe:
+            with redis.Redis.from_pool(pool) as probe:
                 return bool(probe.ping())
         except redis.AuthenticationError:
             return True
-        except redis.ConnectionError:
+        except (redis.ConnectionError, redis.TimeoutError):
             return False
