@@ -1,6 +1,8 @@
 """The Celery app. Celery dispatches requests; the ledger decides what becomes of them."""
 
-from celery import Celery
+import warnings
+
+from celery import Celery, signals
 
 app = Celery("poolq", include=["poolq_worker.task"])
 app.conf.update(
@@ -33,3 +35,12 @@ app.conf.update(
     worker_proc_alive_timeout=120,
     worker_redirect_stdouts=False,
 )
+
+
+def _silence_notice(**_: object) -> None:
+    """At each lost connection, Celery would log seven lines on a setting that is chosen above."""
+    warnings.filterwarnings("ignore", message=r"\s*In Celery 5\.1 we introduced")
+
+
+# Celery's own setup puts a filter in front of any earlier one.
+signals.celeryd_after_setup.connect(_silence_notice)

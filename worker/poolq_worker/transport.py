@@ -48,7 +48,9 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
         options = connection_options(resolve_url(None))
         self.connection_class = options["connection_class"]
         wrapped = super()._connparams(asynchronous)["connection_class"]
-        return options | {"connection_class": wrapped}
+        # Without pings, `celery inspect` would stay unheard on a connection that a partition broke.
+        pings = {"health_check_interval": self.health_check_interval}
+        return options | pings | {"connection_class": wrapped}
 
     def _brpop_read(self, **options: Any) -> Any:
         try:
