@@ -1,8 +1,11 @@
 """What a producer knows of the workers that may take a batch's jobs."""
 
+import math
+import os
+import time
 from collections.abc import Iterable
-from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from poolq_shared.access import is_allowed, real_path
 from poolq_shared.config import ModelConfig
@@ -13,6 +16,8 @@ from poolq_shared.routing import able_devices
 
 # Taken for granted while no worker is live. One with less cuts what it gets for itself.
 _UNKNOWN_MEMORY = 2**30
+# Workers join and leave while a long batch is submitted.
+_FRESH_SECONDS = 1.0
 
 
 def least_memory(workers: Iterable[Worker]) -> int:
@@ -20,36 +25,49 @@ def least_memory(workers: Iterable[Worker]) -> int:
     return min((worker.memory for worker in workers), default=_UNKNOWN_MEMORY)
 
 
+class _View(NamedTuple):
+    slots: int
+    memory: int
+    allowed: set[tuple[str, ...]]
+    records_allowed: dict[str, bool]  # For each folder of outputs that has been asked about.
+
+
 class Audience:
-    """Asks Redis once, and only when it must."""
+    """Asks Redis only when it must, and at most once a second."""
 
     def __init__(self, server: Server, config: ModelConfig) -> None:
         self._server = server
         self._config = config
-
-    @cached_property
-    def workers(self) -> list[Worker]:
-        live = live_workers(self._server)
-        devices = able_devices(self._config, (worker.device for worker in live))
-        return [worker for worker in live if worker.device in devices]
+        self._seen = _View(0, 0, set(), {})
+        self._seen_at = -math.inf
 
     @property
     def slots(self) -> int:
-        return sum(worker.slots for worker in self.workers)
+        return self._view().slots
 
-    @cached_property
+    @property
     def memory(self) -> int:
-        return least_memory(self.workers)
-
-    def can_write(self, path: Path | None) -> bool:
-        if path is None:
-            return False
-        return self.can_open(real_path(path)) and self.can_open(real_path(path.with_name(HIDDEN)))
+        return self._view().memory
 
     def can_open(self, real: str) -> bool:
         """Whether the path may travel instead of the data: there are workers, and all allow it."""
-        return bool(self._folders) and all(is_allowed(real, folders) for folders in self._folders)
+        allowed = self._view().allowed
+        return bool(allowed) and all(is_allowed(real, folders) for folders in allowed)
 
-    @cached_property
-    def _folders(self) -> set[tuple[str, ...]]:
-        return {worker.allow for worker in self.workers}
+    def can_write(self, path: Path, real: str) -> bool:
+        known, folder = self._view().records_allowed, os.path.dirname(path)
+        if folder not in known:
+            known[folder] = self.can_open(real_path(os.path.join(folder, HIDDEN)))
+        return known[folder] and self.can_open(real)
+
+    def _view(self) -> _View:
+        if time.monotonic() - self._seen_at > _FRESH_SECONDS:
+            live = live_workers(self._server)
+            devices = able_devices(self._config, (worker.device for worker in live))
+            able = [worker for worker in live if worker.device in devices]
+            slots, allowed = sum(worker.slots for worker in able), {each.allow for each in able}
+            self._seen, self._seen_at = (
+                _View(slots, least_memory(able), allowed, {}),
+                time.monotonic(),
+            )
+        return self._seen

@@ -44,6 +44,7 @@ class Checked(NamedTuple):
     mask: Array | None
     indices: Array | None
     file: File | None
+    real_out: str  # Empty unless it has a file to itself.
 
     @property
     def pooling(self) -> Pooling:
@@ -141,6 +142,7 @@ def _check(order: Order, source: Source, file: File | None) -> Checked:
         None if mask is None else np.array(mask, bool, copy=None, ndmin=len(plans[0].fine_shape)),
         None if indices is None else indices.astype(native(indices.dtype), copy=False),
         file,
+        real_path(order.out) if order.out and order.row is None else "",
     )
 
 
@@ -153,7 +155,7 @@ def _check_output(job: Checked) -> None:
             raise OutOfBounds(f"its output of {first.output_bytes:,} bytes needs a file; give out")
         return
     if job.file is not None:
-        one, other = f"{job.file.real}/", f"{real_path(out)}/"
+        one, other = f"{job.file.real}/", f"{job.real_out}/"
         if one.startswith(other) or other.startswith(one):
             raise ParameterMismatch(f"the output {out} is the input itself; choose another")
     if job.order.levels:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from poolq.order import PATHS, Order, name_of, path_of
@@ -34,7 +35,15 @@ def without_clashes(orders: Iterable[Order]) -> Iterable[Order]:
     """Passes orders on, and raises at one that would write over another's input or output."""
     outputs: dict[str, object] = {}
     inputs: set[str] = set()
-    is_new_stack = False
+    is_new_stack, real_folder = False, cache(real_path)
+
+    def resolve(path: Path | str) -> str:
+        """Nothing runs until all are checked, so each folder is resolved only once."""
+        folder, name = os.path.split(path)
+        if name in ("", ".", "..") or os.path.islink(path):
+            return real_path(path)
+        return os.path.join(real_folder(folder), name)
+
     for index, order in enumerate(orders):
         if order.row is not None and order.out is not None and not index:
             is_new_stack = not os.path.lexists(order.out)
@@ -43,11 +52,11 @@ def without_clashes(orders: Iterable[Order]) -> Iterable[Order]:
             continue
         source = name_of(order.x)
         if source is not None:
-            inputs.add(real_source := real_path(source))
+            inputs.add(real_source := resolve(source))
             if real_source in outputs:
                 raise _both(source)
         if order.out is not None and (order.row is None or not outputs):
-            real, name = real_path(order.out), source or f"input {index}"
+            real, name = resolve(order.out), source or f"input {index}"
             if real in outputs:
                 raise ParameterMismatch(
                     f"{outputs[real]} and {name} would both be written to {order.out}; "
@@ -61,7 +70,7 @@ def without_clashes(orders: Iterable[Order]) -> Iterable[Order]:
 
 def _name_for(index: int, order: Order) -> str:
     """A file keeps its name if its format holds the result, and an array is called by its index."""
-    path = path_of(order.x) or Path(f"{index}.npy")
+    path = order.x if isinstance(order.x, Path) else path_of(order.x) or Path(f"{index}.npy")
     suffix = formats.suffix_of(path) if formats.is_known(path) else ""
     stem, pooling = path.name[: len(path.name) - len(suffix)], order.pooling
     if order.levels:

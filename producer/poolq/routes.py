@@ -25,7 +25,8 @@ def choose_route(job: Checked, audience: Audience, most_room: float) -> Route:
     """`most_room` is what one job may take in Redis."""
     order, size = job.order, job.weight
     reads = job.file is not None and audience.can_open(job.file.real)
-    writes = reads and order.row is None and audience.can_write(order.out)
+    own_file = order.out if order.row is None else None
+    writes = reads and own_file is not None and audience.can_write(own_file, job.real_out)
     if size < LEAST_MEMORY and not order.levels:  # No need to ask what the workers have.
         return Route(reads, writes)
     room = room_for(job, Route(reads, writes))

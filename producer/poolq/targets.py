@@ -42,7 +42,7 @@ def target_of(
 
 def is_done(target: Target) -> bool:
     """Whether the output is up to date. If so, this clears what a kill may have left behind."""
-    if done := outputs.is_current(target):
+    if done := os.path.lexists(target.path) and outputs.is_current(target):
         outputs.remove(outputs.private(target.file, "work"))
     return done
 

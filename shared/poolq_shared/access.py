@@ -13,7 +13,10 @@ def real_path(path: str | os.PathLike[str]) -> str:
     try:
         descriptor = os.open(path, os.O_PATH | os.O_CLOEXEC)
     except OSError:
-        return os.path.realpath(path)
+        folder, name = os.path.split(path)
+        if name in ("", ".", "..") or os.path.islink(path):
+            return os.path.realpath(path)
+        return os.path.join(real_path(folder or "."), name)  # Most outputs do not exist yet.
     except ValueError:  # It holds a NUL, and so names no file.
         return ""
     try:

@@ -79,9 +79,9 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
         return _as_path(self.path)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=512)
 def _as_path(name: bytes) -> Path:
-    """Every row of a stack names the same file."""
+    """Each step of a pack asks for its jobs' files, and pathlib is slow."""
     return Path(os.fsdecode(name))
 
 

@@ -41,14 +41,14 @@ _decode = msgspec.json.Decoder(_Record).decode
 def private(path: Path, ending: str) -> Path:
     """A name in the hidden folder that belongs to this output. Its own name could be too long."""
     digest = hashlib.blake2b(os.fsencode(path.name), digest_size=10).hexdigest()
-    return path.with_name(HIDDEN) / f"{digest}.{ending}"
+    return path.parent.joinpath(HIDDEN, f"{digest}.{ending}")
 
 
 def recipe_of(path: Path) -> str | None:
     """The digest of what poolq made this output from. None if it is missing, or not poolq's."""
     try:
-        lines = private(path, "jsonl").read_bytes().splitlines()
         stamp = stamp_of(path)
+        lines = private(path, "jsonl").read_bytes().splitlines()
     except (OSError, ValueError):
         return None
     for line in reversed(lines):

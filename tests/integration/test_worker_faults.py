@@ -82,7 +82,7 @@ def test_a_frozen_worker_that_wakes_alters_no_result(fleet, tmp_path):
     written = out.stat()
 
     frozen.signal_all(signal.SIGCONT)
-    wait_until(lambda: frozen.log.count("rejected, as the attempt is stale") == 2)
+    wait_until(lambda: frozen.log.count(", stale:") == 2)
     assert [job.outcome().worker for job in jobs] == [other.name] * 2
     assert_max2([jobs[0].result(), np.load(out)], [x, x])
     assert out.stat().st_ino == written.st_ino

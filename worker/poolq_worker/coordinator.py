@@ -49,7 +49,7 @@ def coordinate(work: Work, spec: JobSpec, tiling: Tiling) -> Finished | None:
 
 def _carry_on(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> Finished | None:
     """An earlier attempt, or another run of the same job, may finish the output at any moment."""
-    check_target(target, work.allow)
+    check_target(target, work.allow, tiled=True)
     done = Result(spec.index, StatusCode.OK, target=target)
     try:
         stages = [] if outputs.is_current(target) else _take_turn(work, spec, tiling, target)

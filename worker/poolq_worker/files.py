@@ -17,6 +17,7 @@ from poolq_shared.messages import JobSpec, Result, Target, failure
 from poolq_shared.pooling import Pooling
 from poolq_shared.profile import Stopwatch
 from poolq_shared.status import StatusCode
+from poolq_shared.tiling.on_disk import work_folder
 
 
 def allowed_path(name: bytes, folders: Sequence[str]) -> str:
@@ -29,9 +30,10 @@ def allowed_path(name: bytes, folders: Sequence[str]) -> str:
     return real
 
 
-def check_target(target: Target, folders: Sequence[str]) -> None:
+def check_target(target: Target, folders: Sequence[str], *, tiled: bool = False) -> None:
     allowed_path(target.path, folders)
-    allowed_path(os.fsencode(outputs.private(target.file, "work") / target.recipe), folders)
+    hidden = os.path.join(os.path.dirname(target.path), os.fsencode(outputs.HIDDEN))
+    allowed_path(os.fsencode(work_folder(target)) if tiled else hidden, folders)
 
 
 def unchanged_source(spec: JobSpec, folders: Sequence[str]) -> str:

@@ -60,7 +60,7 @@ def put_tile(work: Work, spec: JobSpec, assembly: DiskAssembly, tile: Tile) -> l
 
 
 def _into_file(work: Work, spec: JobSpec, target: Target, tile: Tile) -> Sequence[Stage]:
-    check_target(target, work.allow)
+    check_target(target, work.allow, tiled=True)
     return put_tile(work, spec, DiskAssembly.find(target), tile)
 
 

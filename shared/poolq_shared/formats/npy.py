@@ -75,6 +75,9 @@ def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) ->
 
 def write_member(file: IO[bytes], array: Array) -> None:
     file.write(_header(array.shape, array.dtype))
+    if array.flags.c_contiguous and isinstance(file, io.BufferedWriter):  # It copies nothing.
+        file.write(raw.bytes_of(array))
+        return
     for box in raw.slabs(array.shape, array.itemsize):
         file.write(raw.bytes_of(array[slices(box)]))
 

@@ -31,6 +31,10 @@ from poolq_shared.tiling.tiles import Supply, Tile
 _BLUEPRINT = "blueprint-1.msgpack"  # The number is the version of the folder's format.
 
 
+def work_folder(target: Target) -> Path:
+    return outputs.private(target.file, "work") / target.recipe
+
+
 class DiskAssembly(Assembly):
     def __init__(self, target: Target, blueprint: Blueprint, folder: Path) -> None:
         super().__init__(blueprint.steps())
@@ -42,7 +46,7 @@ class DiskAssembly(Assembly):
     @classmethod
     def find(cls, target: Target) -> Self:
         """The work that was begun on this output."""
-        folder = outputs.private(target.file, "work") / target.recipe
+        folder = work_folder(target)
         with suppress(OSError, msgspec.DecodeError):
             blueprint = msgspec.msgpack.decode((folder / _BLUEPRINT).read_bytes(), type=Blueprint)
             if (found := cls(target, blueprint, folder))._canvases.exist():
@@ -57,7 +61,7 @@ class DiskAssembly(Assembly):
         """Begins the work, or resumes it. Resumed work keeps the tiles that it began with."""
         with suppress(NotFound):
             return cls.find(target)
-        work = outputs.private(target.file, "work")
+        work = work_folder(target).parent
         fresh = cls(target, blueprint, outputs.private(target.file, f"{secrets.token_hex(8)}.new"))
         with outputs.writing(target.file):
             try:
@@ -69,7 +73,7 @@ class DiskAssembly(Assembly):
                     return cls.find(target)
                 outputs.remove(work)
                 work.mkdir(exist_ok=True)
-                fresh.folder.rename(work / target.recipe)
+                fresh.folder.rename(work_folder(target))
             finally:
                 outputs.remove(fresh.folder)
         return cls.find(target)
