@@ -22,8 +22,8 @@ from tests.processes import Fleet
 SIZES = (1, 2, 4, 8)
 TARGET = 0.85
 # How long a workload is meant to take on one worker.
-SECONDS = 4
-_ROUNDS = 3
+SECONDS = 6
+_ROUNDS = 5
 
 
 class Crew(NamedTuple):

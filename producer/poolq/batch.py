@@ -40,6 +40,8 @@ class Batch:
         """
         tracker, deadline = self._tracker, deadline_after(timeout)
         try:
+            if not tracker.await_all_recorded(deadline, f"batch {self.id}"):
+                return StatusCode.RESULT_NOT_READY
             with progress_bar(len(self), shown=progress) as advance:
 
                 def done() -> bool:
@@ -55,7 +57,10 @@ class Batch:
 
     def outcomes(self, ordered: bool = True, timeout: float | None = None) -> Iterator[Outcome]:
         """Yields each outcome, by index or as it comes. `timeout` is for all of them together."""
-        return self._outcomes(len(self), ordered, deadline_after(timeout))
+        deadline = deadline_after(timeout)
+        if not self._tracker.await_all_recorded(deadline, f"batch {self.id}"):
+            raise ResultNotReady(f"batch {self.id} is still being submitted")
+        return self._outcomes(len(self), ordered, deadline)
 
     def results(self, timeout: float | None = None) -> list[Any]:
         """Every output, by index. Raises the error of the first job that failed."""

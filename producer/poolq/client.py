@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from operator import length_hint
 from pathlib import Path
@@ -19,7 +19,6 @@ from poolq.session import Session
 from poolq.streaming import stream
 from poolq.submission import Submission
 from poolq.tracker import Tracker
-from poolq_shared import segments
 from poolq_shared.config import ModelConfig
 from poolq_shared.errors import ParameterMismatch, invalid
 from poolq_shared.fields import flag
@@ -50,15 +49,9 @@ class Client:
     [array([1, 5]), array([1, 5, 9])]
     """
 
-    def __init__(
-        self,
-        url: str,
-        on_close: Callable[[], object] | None = None,
-        shared_folder: str | None = None,
-    ) -> None:
+    def __init__(self, url: str) -> None:
         self._url = url
-        self._session = Session(url, shared_folder)
-        self._on_close = on_close
+        self._session = self._open_session()
         self._admission = threading.Lock()
 
     @property
@@ -124,9 +117,7 @@ class Client:
             if isinstance(inputs, Sequence):
                 orders = list(orders)  # A clash is then found before anything runs.
         submission = Submission(self._session, config, expected=expected)
-        with submission.all_or_nothing():
-            for order in orders:
-                submission.add(order)
+        submission.add_all(orders)
         return Batch(self._session, submission.tracker)
 
     def stream(
@@ -179,12 +170,6 @@ class Client:
     def close(self) -> None:
         """Disconnects. The jobs of a `connect` client go on; `local`'s processes are stopped."""
         self._session.close()
-        if self._on_close is not None:
-            self._on_close()
-            self._session.server.ended = (
-                "this poolq.local() is closed; get results inside its block"
-            )
-            segments.forget_removed()
 
     def __enter__(self) -> Self:
         return self
@@ -195,12 +180,15 @@ class Client:
     def __repr__(self) -> str:
         return f"<Client of Redis at {self._session.server.address}>"
 
+    def _open_session(self) -> Session:
+        return Session(self._url)
+
 
 def _count(inputs: object) -> int:
     """How many inputs there are, or 0 if they do not say."""
     is_scalar = isinstance(inputs, str | bytes) or getattr(inputs, "ndim", 1) == 0
     if is_scalar or not isinstance(inputs, Iterable):
-        raise invalid("inputs", inputs, "an iterable of arrays or paths")
+        raise invalid("inputs", inputs, "an iterable of arrays or paths, such as sorted(glob(...))")
     return length_hint(inputs)
 
 

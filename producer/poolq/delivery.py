@@ -119,14 +119,14 @@ class Delivery:
 
 def finish_stack(server: Server, batch: str, results: Sequence[Result], *, owner: bool) -> None:
     """Writes the rows of a finished batch's OK jobs, unless some handle has done so."""
-    if batches.stack_written(server, batch):
+    if batches.noted(server, batch, "stacked"):
         return
     if any(result.status == StatusCode.INFER_CANCELLED for result in results):
         raise InferCancelled("the stack was cancelled; run it again to pool the missing rows")
-    if not owner and batches.is_growing(server, batch):
+    if not owner and batches.noted(server, batch, "growing"):
         raise GeneralError("the stack's producer has not submitted all its inputs")
     rows = [result.target for result in results if result.target and result.target.row]
-    batches.note_stack(server, batch, Stack.of(rows[0]).finish(rows))
+    batches.note(server, batch, "stacked", Stack.of(rows[0]).finish(rows))
 
 
 def _save_rows(results: Sequence[Result], fetched: Sequence[Fetched]) -> PoolqError | None:

@@ -46,7 +46,7 @@ def _metrics(load: Load, workers: list[Worker]) -> Iterator[Metric]:
     yield _metric("queue_depth", "Requests that wait for a worker", "device priority", depths)
 
     serving = Counter(dict.fromkeys([*_USUAL_DEVICES, *(q.device for q in load.queues)], 0))
-    live, slots, busy = Counter[str](), Counter[str](), Counter[str]()
+    live, slots, busy = (Counter({"CPU": 0}) for _ in range(3))
     for worker in workers:
         serving.update(routes_served(parse_device(worker.device)))
         live[worker.device] += 1

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from numbers import Real
 
-from poolq_shared.errors import invalid
+from poolq.survey import Survey
+from poolq_shared.errors import NotFound, invalid
 from poolq_shared.ledger import batches, fleet
 from poolq_shared.ledger.batches import Entry
 from poolq_shared.ledger.server import Server, outages_until
@@ -16,6 +17,7 @@ from poolq_shared.status import StatusCode
 
 # A wait blocks in Redis for this long, then runs the tick in case no worker is left to.
 _BLOCK_SECONDS = 1.0
+_SUBMITTING_PAUSE = 0.2
 
 
 Record = tuple[Result, Entry]
@@ -39,6 +41,7 @@ class Feed:
         self.records: dict[int, Record] = {}
         self.arrivals: list[int] = []
         self._owner = owner
+        self._is_whole = False
         self._position = self._trimmed = (0, 0)
         self._lock = threading.RLock()
 
@@ -60,6 +63,19 @@ class Feed:
                     self._position = entry.position
         return bool(entries)
 
+    def await_all_recorded(self, deadline: float, name: str) -> bool:
+        """Another process may still be adding jobs. One that falls silent is not waited for."""
+        while not self._owner and not self._is_whole:
+            standing = Survey(self.server).of(self.batch)
+            if standing is None or standing.state != "submitting":
+                self.confirm(name)
+                self._is_whole = True
+            elif time.monotonic() >= deadline:
+                return False
+            else:
+                time.sleep(_SUBMITTING_PAUSE)
+        return True
+
     def wait(self, done: Callable[[], bool], deadline: float, name: str) -> bool:
         """Blocks until `done()`, or returns False at the deadline."""
         if done():
@@ -72,13 +88,15 @@ class Feed:
                 left = deadline - time.monotonic()
                 if not self.refresh(min(left, _BLOCK_SECONDS)):
                     self.confirm(name)
+                    if not self._owner and batches.noted(self.server, self.batch, "trimmed"):
+                        raise NotFound(f"{name} is a stream, whose outcomes only its reader gets")
                     fleet.tick(self.server)
                     if time.monotonic() >= deadline:
                         return done()
         return True
 
     def trim(self) -> None:
-        """Drops from Redis, once a second, the outcomes that this tracker has read."""
+        """Drops from Redis, once a second, the outcomes that this feed has read."""
         if self._position[0] - self._trimmed[0] >= 1000:
             self._trimmed = self._position
             batches.trim(self.server, self.batch, self._position)
@@ -93,7 +111,8 @@ class Feed:
             if result.status != StatusCode.INFER_CANCELLED:
                 kept[entry.inputs if result.status else entry.outputs].append(index)
         for store, jobs in kept.items():
-            batches.release(self.server, store, jobs)
+            if store:  # An output that its worker wrote has none.
+                batches.release(self.server, store, jobs)
 
     def _note(self, entry: Entry) -> None:
         for result in entry.report.results:

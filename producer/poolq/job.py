@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import time
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -13,7 +14,7 @@ from poolq.outcome import Outcome
 from poolq.tracker import Tracker
 from poolq_shared.errors import NotAllocated, NotFound, PoolqError, ResultNotReady, error_for
 from poolq_shared.ledger import batches
-from poolq_shared.ledger.server import outages_until
+from poolq_shared.ledger.server import Unreachable, outages_until
 from poolq_shared.status import StatusCode
 
 _JOB_ID = re.compile(r"([0-9a-f]{16})-([0-9]{1,15})")
@@ -99,8 +100,15 @@ class Job:
 
     async def _result_later(self) -> Any:
         in_thread = partial(asyncio.get_running_loop().run_in_executor, _waiters(os.getpid()))
-        while await in_thread(self.wait, _AWAIT_STEP) in _PENDING:
-            pass
+        patience, heard = self._tracker.server.patience, time.monotonic()
+        while True:
+            try:
+                if await in_thread(self.wait, _AWAIT_STEP) not in _PENDING:
+                    break
+                heard = time.monotonic()
+            except Unreachable:  # A step is shorter than the outages that are ridden out.
+                if time.monotonic() - heard > patience:
+                    raise
         return await in_thread(self.result)
 
     def _wait(self, timeout: float | None) -> PoolqError | None:

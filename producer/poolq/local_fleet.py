@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from poolq.client import Client
+from poolq.session import Session
 from poolq_shared import segments
 from poolq_shared.errors import GeneralError, NotFound, invalid
 from poolq_shared.fields import whole
@@ -27,7 +28,8 @@ from poolq_shared.selection import choose_device, usable_devices
 
 T = TypeVar("T")
 
-_START_SECONDS = 120
+# A worker takes a few seconds on an idle host, and far longer on a shared one.
+START_SECONDS = 120
 # A socket's path may have 107 bytes, of which poolq's own part takes 35.
 _LONGEST_BASE = 70
 
@@ -63,9 +65,7 @@ def local(devices: str | Iterable[str] | None = None, *, nireq: int = 0) -> Clie
             "one with the system's package manager, or use poolq.pool, which needs none"
         )
 
-    base = tempfile.gettempdir()
-    folder = Path(base if len(os.fsencode(base)) <= _LONGEST_BASE else "/tmp")
-    folder /= f"poolq-{secrets.token_hex(8)}"
+    folder = socket_base() / f"poolq-{secrets.token_hex(8)}"
     socket = folder / "redis.sock"
     url = f"unix://{quote(str(socket))}"
     processes = [{"command": _redis_command(server, socket), "environment": {}}]
@@ -74,7 +74,6 @@ def local(devices: str | Iterable[str] | None = None, *, nireq: int = 0) -> Clie
         environment = {
             URL_VARIABLE: url,
             "TMPDIR": str(folder),
-            "PYTHONWARNINGS": "ignore:semaphore_tracker",  # It tidies up after a kill, as meant.
             **settings.to_environment(),
         }
         processes.append({"command": WORKER_COMMAND, "environment": environment})
@@ -83,12 +82,18 @@ def local(devices: str | Iterable[str] | None = None, *, nireq: int = 0) -> Clie
     folders = [str(folder), *([str(segments.ROOT / shared)] if shared else [])]
     supervisor = _Supervisor({"folders": folders, "processes": processes})
     try:
-        client = supervisor.wait_for(lambda: Client(url, supervisor.stop, shared))
+        client = supervisor.wait_for(lambda: _LocalClient(url, supervisor.stop, shared))
         supervisor.wait_for(lambda: len(client.workers()) >= len(chosen) or None)
     except BaseException:
         supervisor.stop()
         raise
     return client
+
+
+def socket_base() -> Path:
+    """The temporary folder, unless a socket's path would be too long there."""
+    base = tempfile.gettempdir()
+    return Path(base if len(os.fsencode(base)) <= _LONGEST_BASE else "/tmp")
 
 
 def find_redis_server() -> str | None:
@@ -113,6 +118,24 @@ def _redis_command(server: str, socket: Path) -> list[str]:
     ]
 
 
+class _LocalClient(Client):
+    """Sends large arrays through shared memory, and stops its fleet when it is closed."""
+
+    def __init__(self, url: str, stop: Callable[[], None], shared_folder: str | None) -> None:
+        self._stop = stop
+        self._shared_folder = shared_folder
+        super().__init__(url)
+
+    def close(self) -> None:
+        super().close()
+        self._stop()
+        self._session.server.ended = "this poolq.local() is closed; get results inside its block"
+        segments.forget_removed()
+
+    def _open_session(self) -> Session:
+        return Session(self._url, self._shared_folder)
+
+
 class _Supervisor:
     """The owner's end of `supervisor.py`."""
 
@@ -130,7 +153,7 @@ class _Supervisor:
 
     def wait_for(self, attempt: Callable[[], T | None]) -> T:
         """Repeats `attempt` until it gives something, for as long as the processes live."""
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + START_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(GeneralError), outages_until(0):
                 if (found := attempt()) is not None:

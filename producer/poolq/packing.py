@@ -2,12 +2,12 @@
 
 from poolq_shared.config import ModelConfig
 from poolq_shared.ledger.stores import CHUNK
-from poolq_shared.tiling.sizing import TILE_BYTES
 
-# Past these, a request's fixed cost no longer shows beside that of its jobs. Files that workers
-# read do not pass through Redis, so those may add up to a tile.
+# Past these, a request's fixed cost no longer shows beside that of its jobs.
 _PACK_JOBS = 256
 _PACK_BYTES = 2 * CHUNK
+# Files that workers read do not pass through Redis.
+_PACK_READ_BYTES = 2**26
 # Requests for each slot of the fleet, so that a small batch still spreads evenly.
 _REQUESTS_PER_SLOT = 4
 
@@ -30,7 +30,7 @@ class Packer:
         """Counts a job by its bytes, and says whether the request must go now."""
         self.total += 1
         self.jobs += 1
-        self._bytes += sent + returned + read * _PACK_BYTES // TILE_BYTES
+        self._bytes += sent + returned + read * _PACK_BYTES // _PACK_READ_BYTES
         # An array beyond one chunk is not copied, so it must go before the caller can change it.
         alone = sent > CHUNK or config.performance == "latency"
         return alone or self.jobs >= self._limit or self._bytes >= _PACK_BYTES

@@ -23,7 +23,7 @@ def resubmit_failed(session: Session, old: Tracker) -> Tracker:
     for _, (result, entry) in sorted(old.records.items()):
         if result.status not in (StatusCode.OK, StatusCode.INFER_CANCELLED):
             failed[entry.inputs].append(result)
-    joins = batches.stack_written(server, old.batch)
+    joins = batches.noted(server, old.batch, "stacked")
     if failed and old.is_stack and not joins:
         raise GeneralError(f"the stack of batch {old.batch} was not written; run all of it again")
     requests = {}
@@ -33,16 +33,21 @@ def resubmit_failed(session: Session, old: Tracker) -> Tracker:
         if results:
             requests[store] = decode_request(description)
     if failed and not requests:
+        later = batches.noted(server, old.batch, "retried")
         raise NotAllocated(
-            f"the failed inputs of batch {old.batch} are gone from Redis: they were retried "
-            "already, or they expired"
+            f"the failed jobs of batch {old.batch} were retried already; retry batch {later}"
+            if later
+            else f"the failed inputs of batch {old.batch} have expired; submit them again"
         )
 
     config = ModelConfig(**next((request.config for request in requests.values()), {}))
     submission = Submission(session, config, expected=sum(map(len, failed.values())))
-    with submission.all_or_nothing():
+    with submission.dropped_on_error():
         for store, request in requests.items():
             _add_again(session, submission, store, request, failed[store], joins)
+        submission.finish()
+    if requests:
+        batches.note(server, old.batch, "retried", submission.tracker.batch)
     for store in requests:
         batches.release(server, store, [result.index for result in failed[store]])
     return submission.tracker

@@ -3,14 +3,11 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from math import inf
 
 from poolq.order import Order
 from poolq.outcome import Outcome
 from poolq.submission import Submission
-from poolq_shared.errors import PoolqError
-from poolq_shared.ledger.server import outages_until
 
 # Requests for each slot: one running, and enough queued that it never waits for the reader.
 _AHEAD = 3
@@ -20,7 +17,6 @@ _PACK_SECONDS = 0.05
 
 def stream(submission: Submission, orders: Iterable[Order], *, ordered: bool) -> Iterator[Outcome]:
     tracker, yielded = submission.tracker, 0
-    most = _AHEAD * max(submission.slots, 1)
     ends: deque[int] = deque()  # The batch's size after each request that is not fully yielded.
 
     def ready() -> bool:
@@ -44,13 +40,12 @@ def stream(submission: Submission, orders: Iterable[Order], *, ordered: bool) ->
                 submission.flush()
             if tracker.size > sent:
                 ends.append(sent := tracker.size)
-                yield from drain(most)
+                yield from drain(_AHEAD * max(submission.slots, 1))
                 sent_at = time.monotonic()
         submission.finish()
         if tracker.size > sent:
             ends.append(tracker.size)
         yield from drain(0)
-    finally:
-        if yielded < tracker.size:  # The reader has gone.
-            with suppress(PoolqError), outages_until(0):
-                tracker.discard()
+    except BaseException:  # The reader has gone, or the inputs have failed.
+        submission.drop()
+        raise

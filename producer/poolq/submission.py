@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 
@@ -66,16 +66,25 @@ class Submission:
         return self._audience.slots
 
     @contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """Finishes the batch. If that fails, the caller gets no handle, so its jobs are dropped."""
+    def dropped_on_error(self) -> Iterator[None]:
+        """After an error the caller has no handle, so the batch's jobs are dropped."""
         try:
             yield
-            self.finish()
         except BaseException:
-            with suppress(PoolqError), outages_until(0):
-                self.tracker.discard()
-                recording.seal(self._session.server, self.tracker.batch)
+            self.drop()
             raise
+
+    def drop(self) -> None:
+        with suppress(PoolqError), outages_until(0):
+            recording.seal(self._session.server, self.tracker.batch)
+            self.tracker.discard()
+
+    def add_all(self, orders: Iterable[Order]) -> None:
+        """Records the whole batch, or nothing."""
+        with self.dropped_on_error():
+            for order in orders:
+                self.add(order)
+            self.finish()
 
     def add(self, order: Order) -> None:
         """Adds a job. A bad input becomes that job's outcome."""

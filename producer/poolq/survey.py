@@ -20,6 +20,10 @@ _MOST_READS = 8
 _PARTICULARS = re.compile(r"^.*?\.\w+(?=:? )|/\S+|\d[\d,]*", re.DOTALL)
 
 
+def cause_of(status: StatusCode, message: str) -> tuple[StatusCode, str]:
+    return status, _PARTICULARS.sub("", message)
+
+
 class Cause(msgspec.Struct):
     status: str
     count: int
@@ -29,9 +33,9 @@ class Cause(msgspec.Struct):
 class Standing(msgspec.Struct):
     """One batch. `rate` is in jobs a second, and counts the finished share of tiled ones."""
 
-    id: str
+    batch: str
     state: str  # submitting, abandoned, queued, running or finished.
-    jobs: int
+    size: int
     finished: int
     ok: int
     failed: int
@@ -42,6 +46,7 @@ class Standing(msgspec.Struct):
     rate: float | None
     seconds_left: float | None
     unserved: str | None  # What to do, if it waits for a device that no worker serves.
+    uncollected: bool
     failures: list[Cause] = []
 
 
@@ -54,17 +59,26 @@ class Survey:
         self._causes: dict[str, dict[object, Cause]] = defaultdict(dict)
 
     def of(self, batch: str) -> Standing | None:
-        return next(
-            iter(self._standings([batch, *overview.tile_batches(self._server, batch)])), None
-        )
+        return next(iter(self._standings([batch])), None)
+
+    def look_up(self, batch: str, index: int | None, id: str) -> Standing:
+        """Raises NotFound unless Redis holds the batch, or that job of it."""
+        standing = self.of(batch)
+        if standing is None or (index is not None and index >= standing.size):
+            raise batches.unknown(id)
+        return standing
 
     def all(self, finished: int) -> list[Standing]:
         """The unfinished batches, then the last that finished."""
         listed = overview.unfinished_batches(self._server)
-        return self._standings([*listed, *overview.finished_batches(self._server, finished)])
+        listed += overview.finished_batches(self._server, finished)
+        for gone in self._causes.keys() - listed:
+            del self._causes[gone]
+            self._positions.pop(gone, None)
+        return self._standings(list(dict.fromkeys(listed)))
 
     def with_failures(self, standing: Standing) -> Standing:
-        causes, batch = self._causes[standing.id], standing.id
+        causes, batch = self._causes[standing.batch], standing.batch
         for _ in range(_MOST_READS):
             if sum(cause.count for cause in causes.values()) >= standing.failed:
                 break
@@ -74,7 +88,7 @@ class Survey:
                 self._positions[batch] = entry.position
                 for result in entry.report.results:
                     if result.status not in (StatusCode.OK, StatusCode.INFER_CANCELLED):
-                        kind = result.status, _PARTICULARS.sub("", result.message)
+                        kind = cause_of(result.status, result.message)
                         causes.setdefault(
                             kind, Cause(result.status.name, 0, result.message)
                         ).count += 1
@@ -82,30 +96,22 @@ class Survey:
         return standing
 
     def _standings(self, ids: Sequence[str]) -> list[Standing]:
-        records: dict[str, Progress | None] = {}
-        tiles = defaultdict(list)
-        for each in overview.progress_of(self._server, list(dict.fromkeys(ids))):
-            if (
-                each.parent
-            ):  # A producer records a job after its tiles, so its batch may be missing.
-                batch = each.parent.partition(":")[0]
-                records.setdefault(batch, None)
-                tiles[batch].append(each)
-            else:
-                records[each.id] = each
-        missing = [batch for batch, record in records.items() if record is None]
-        records |= {each.id: each for each in overview.progress_of(self._server, missing)}
-        return [_standing(batch, record, tiles[batch]) for batch, record in records.items()]
+        found = overview.progress_of(self._server, ids)
+        return [
+            _standing(own, tiles)
+            for own, *tiles in found
+            if tiles or (own.created and not own.parent)
+        ]
 
 
-def _standing(batch: str, record: Progress | None, tiles: list[Progress]) -> Standing:
-    own = record or Progress(batch, 0, 0, 0, 0, 0, 0, 0, None, None, None, "", [], tiles[0].now)
+def _standing(own: Progress, tiles: list[Progress]) -> Standing:
     size = max([own.size, *(int(each.parent.split(":")[1]) + 1 for each in tiles)])
     progress = own.finished + sum(each.finished / (each.size + each.later) for each in tiles)
     started = min((each.started for each in (own, *tiles) if each.started), default=None)
     if size > own.size or own.grown:
-        is_silent = not tiles and own.now - (own.grown or own.now) > SILENT_SECONDS
-        state = "abandoned" if is_silent and own.finished == size else "submitting"
+        heard = max(own.grown or 0, *(each.latest or each.created or 0 for each in tiles), 0)
+        is_idle = all(each.finished == each.size for each in (own, *tiles))
+        state = "abandoned" if is_idle and own.now - heard > SILENT_SECONDS else "submitting"
     else:
         state = "finished" if own.finished >= size else "running" if started else "queued"
     ended = own.latest if own.finished >= size and own.latest else own.now
@@ -113,7 +119,7 @@ def _standing(batch: str, record: Progress | None, tiles: list[Progress]) -> Sta
     rate = pooled / (ended - started) if started and ended > started and pooled > 0 else None
     routes = next((each.unserved for each in (own, *tiles) if each.unserved), None)
     return Standing(
-        batch,
+        own.id,
         state,
         size,
         own.finished,
@@ -124,6 +130,9 @@ def _standing(batch: str, record: Progress | None, tiles: list[Progress]) -> Sta
         sum(each.finished for each in tiles),
         progress,
         rate,
-        (size - progress) / rate if rate and own.finished < size and not routes else None,
+        (size - progress) / rate
+        if rate and (state == "running" or (tiles and size == 1)) and not routes
+        else None,
         (routes and start_a_worker(routes)) or None,
+        own.uncollected,
     )

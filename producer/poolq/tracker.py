@@ -13,7 +13,7 @@ from poolq_shared.ledger import batches, stores
 from poolq_shared.ledger.batches import Entry
 from poolq_shared.ledger.server import Server
 from poolq_shared.ledger.tiles import all_kept
-from poolq_shared.messages import Result, Tiling
+from poolq_shared.messages import Result, Target, Tiling
 from poolq_shared.status import StatusCode
 from poolq_shared.tiling.assembly import Assembly
 from poolq_shared.tiling.on_disk import DiskAssembly
@@ -109,6 +109,11 @@ class Tracker(Feed):
                 self.outcome(index, with_neighbours=True)
         return len(self._collected) > before
 
+    def discard(self) -> None:
+        super().discard()
+        while self.tiles:
+            self.tiles.popitem()[1].discard()
+
     def _note(self, entry: Entry) -> None:
         results = entry.report.results
         self.is_stack |= any(result.target and result.target.row for result in results)
@@ -150,24 +155,25 @@ class Tracker(Feed):
         tiles, target = self.tiles.pop(result.index, None), result.target
         on_disk = target if target and not target.row else None
         try:
-            if on_disk and outputs.is_current(on_disk):
-                return []
-            assembly = DiskAssembly.find(on_disk) if on_disk else None
-        except NotFound as error:
-            if tiles is not None:
-                tiles.discard()
-            return error
-        try:
-            # If its owner has some tiles in memory, taking the rest would spoil both their copies.
-            if not (tiles or assembly or all_kept(self.server, tiling.batch)):
-                return tiles_gone()
-            tiles = tiles or Tracker(
-                self.server, tiling.batch, assembly=assembly or assembly_for(tiling.blueprint, None)
-            )
-            tiles.collect_finished()
-            return tiles.delivery.completed()
+            gathered = self._assemble(tiles, tiling, on_disk)
         except PoolqError as error:
-            return error
+            gathered = error
+        if isinstance(gathered, PoolqError) and on_disk and outputs.is_current(on_disk):
+            return []  # Another handle has finished it.
+        if isinstance(gathered, NotFound) and tiles is not None:
+            tiles.discard()
+        return gathered
+
+    def _assemble(self, tiles: "Tracker | None", tiling: Tiling, on_disk: Target | None) -> Fetched:
+        assembly = DiskAssembly.find(on_disk) if on_disk else None
+        # If its owner has some tiles in memory, taking the rest would spoil both their copies.
+        if not (tiles or assembly or all_kept(self.server, tiling.batch)):
+            return tiles_gone()
+        tiles = tiles or Tracker(
+            self.server, tiling.batch, assembly=assembly or assembly_for(tiling.blueprint, None)
+        )
+        tiles.collect_finished()
+        return tiles.delivery.completed()
 
     def _finish_stack(self) -> bool:
         """Writes the stack once every job has an outcome. Returns whether they all have."""

@@ -39,7 +39,11 @@ class Site:
 
     def add_worker(self):
         host = self._free_hosts.pop()
-        worker = Worker(self._url, *SMALL, "--lease", 1, env=FAULTY, launcher=host.launcher)
+
+        class WorkerOnHost(Worker):
+            _launcher = host.launcher
+
+        worker = WorkerOnHost(self._url, *SMALL, "--lease", 1, env=FAULTY)
         self._stack.callback(worker.close)
         self.host_of[worker] = host
         return worker.await_ready(self.client)

@@ -6,8 +6,10 @@ import re
 import subprocess
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import click
 import numpy as np
 import psutil
 import pytest
@@ -17,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import poolq
 from poolq import ModelConfig, Pooling, StatusCode
 from poolq.cli import poolq as commands
+from poolq_shared.ledger import batches
 from tests.marks import BUG, FAULTY, MAX2, SLEEP, SMALL, assert_max2, marked, max2, plain
 from tests.processes import POOLQ, cli, wait_until
 
@@ -70,7 +73,7 @@ def test_status_shows_workers_queues_progress_and_failures_by_cause(fleet, tmp_p
         ("GPU.7", "low", 1, False),
     ]
     ours, waiting = view["batches"]
-    assert [ours[name] for name in ("id", "state", "jobs", "ok", "failed")] == [
+    assert [ours[name] for name in ("batch", "state", "size", "ok", "failed")] == [
         batch.id,
         "running",
         9,
@@ -122,7 +125,9 @@ def test_wait_collects_a_detached_batch_and_retry_mends_it(served, tmp_path):
     done = cli("submit", *paths, *flags, "--detach", cwd=tmp_path)
     assert (done.returncode, re.fullmatch(r"[0-9a-f]{16}\n", done.stdout) is not None) == (0, True)
     assert not (tmp_path / "all.npy").exists()
+    assert status(served, done.stdout.strip())["batches"][0]["uncollected"]
     assert command(served, "wait", done.stdout.strip()) == (1, "2 of 3 jobs OK\n")
+    assert not status(served, done.stdout.strip())["batches"][0]["uncollected"]
     assert len(np.load(tmp_path / "all.npy")) == 2
 
     np.save(paths[1], plain(1))
@@ -143,6 +148,8 @@ def test_wait_takes_no_array_from_its_owner_and_can_time_out(served):
     batch = served.client.map([plain(), marked(SLEEP, 1)], MAX2)
     with pytest.raises(poolq.ResultNotReady):
         command(served, "wait", batch.id, "--timeout", 0)
+    with pytest.raises(poolq.ResultNotReady):
+        command(served, "retry", batch.id)
     assert command(served, "wait", batch.id) == (0, "2 of 2 jobs OK\n")
     assert_max2(batch.results(), [plain(), marked(SLEEP, 1)])
 
@@ -165,12 +172,19 @@ def test_detach_is_refused_for_a_batch_that_does_not_fit(make_fleet, tmp_path):
     assert fleet.redis.keys("poolq:batch*") == []
 
 
+def test_detach_is_refused_for_a_pyramid_that_must_be_streamed(small, tmp_path):
+    np.save(tmp_path / "x.npy", plain(0, (900, 900)))
+    flags = ("-o", tmp_path / "y.ome.zarr", *MAX2_FLAGS, "--levels=2", "--detach")
+    with pytest.raises(click.UsageError, match="streamed in turn"):
+        command(small, "submit", tmp_path / "x.npy", *flags)
+
+
 def test_cancel_stops_a_producer_that_is_still_submitting(fleet):
     def inputs():
         yield from (plain(), plain())
         (batch,) = status(fleet)["batches"]
         assert batch["state"] == "submitting"
-        command(fleet, "cancel", batch["id"])
+        command(fleet, "cancel", batch["batch"])
         yield plain()
 
     with pytest.raises(poolq.InferCancelled, match="while it was submitted"):
@@ -235,3 +249,52 @@ def test_a_worker_answers_celerys_ping_and_the_health_check(served):
     assert set(command(served, "health")[1].split()) == names
     with pytest.raises(poolq.NotFound, match="pid 1 "):
         command(served, "health", "--pid", 1)
+
+
+def test_progress_never_falls_while_a_pyramid_is_streamed(small, tmp_path):
+    x, seen = plain(0, (1500, 1500)), []
+    with ThreadPoolExecutor(1) as threads:
+        before = {batch["batch"] for batch in status(small)["batches"]}
+        out = tmp_path / "y.ome.zarr"
+        running = threads.submit(lambda: small.client.submit(x, MAX2, out=out, levels=3).result(60))
+        (id,) = wait_until(lambda: {batch["batch"] for batch in status(small)["batches"]} - before)
+        while not running.done():
+            (batch,) = status(small, id)["batches"]
+            seen.append((batch["finished"], batch["tiles_finished"]))
+        assert running.result() == out
+    assert seen == sorted(seen)
+    assert len(set(seen)) > 2
+
+
+def test_two_handles_may_assemble_one_output(small, tmp_path):
+    for out in (tmp_path / f"{n}.npy" for n in range(3)):
+        job = small.client.submit(plain(0, (900, 900)), MAX2, out=out)
+        with ThreadPoolExecutor(2) as threads:
+            found = threads.map(lambda each: each.result(60), [job, small.client.job(job.id)])
+            assert list(found) == [out, out]
+
+
+def test_a_stream_that_is_closed_early_is_finished(served):
+    before = {batch["batch"] for batch in status(served)["batches"]}
+    outcomes = served.client.stream((plain() for _ in range(10**6)), MAX2)
+    next(outcomes)
+    outcomes.close()
+    (batch,) = (each for each in status(served)["batches"] if each["batch"] not in before)
+    assert batch["state"] == "finished"
+    batches.trim(served.client._session.server, batch["batch"], (2**50, 0))
+    with pytest.raises(poolq.NotFound, match="is a stream"):
+        command(served, "wait", batch["batch"])
+
+
+def test_another_handle_waits_for_jobs_that_are_still_to_be_submitted(served):
+    before, seen = {batch["batch"] for batch in status(served)["batches"]}, []
+
+    def inputs():
+        yield plain()
+        (id,) = {batch["batch"] for batch in status(served)["batches"]} - before
+        served.client.job(f"{id}-0").wait(60)
+        seen.append(served.client.batch(id).wait(0.1))
+        yield plain()
+
+    assert served.client.map(inputs(), MAX2).wait(60) == StatusCode.OK
+    assert seen == [StatusCode.RESULT_NOT_READY]

@@ -1,5 +1,6 @@
 """A Redis that dies, forgets or fills up."""
 
+import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,3 +105,19 @@ def test_when_something_else_fills_redis_accepted_jobs_finish_once_there_is_room
 def test_a_worker_warns_of_a_policy_that_evicts(make_fleet):
     fleet = make_fleet(*SMALL, "--maxmemory-policy", "allkeys-lru")
     assert "set maxmemory-policy to noeviction" in fleet.start("--nireq", 1).log
+
+
+def test_await_rides_out_an_outage(make_fleet):
+    fleet = make_fleet("--appendonly", "yes", "--appendfsync", "always")
+    job = fleet.client.submit(plain(), MAX2)
+
+    async def main():
+        waiting = asyncio.ensure_future(job)
+        fleet.redis.kill()
+        await asyncio.wait([waiting], timeout=1)
+        fleet.redis.start()
+        job.cancel()
+        await waiting
+
+    with pytest.raises(poolq.InferCancelled):
+        asyncio.run(main())

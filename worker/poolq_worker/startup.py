@@ -24,6 +24,8 @@ _CHILD_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
     # No pooling uses BLAS, whose idle threads would outnumber the cores.
     "OPENBLAS_NUM_THREADS": "1",
+    # billiard's helper tidies up after a kill, as it is meant to, and would warn that it does.
+    "PYTHONWARNINGS": "ignore:semaphore_tracker",
 }
 
 

@@ -35,6 +35,8 @@ def main() -> None:
         error.show()
         code = error.exit_code
     except click.Abort:
+        if sys.argv[1:2] in (["run"], ["submit"]):
+            say("Interrupted, and the rest is cancelled. The same command resumes it.")
         code = 130
     except PoolqError as error:
         say(error)

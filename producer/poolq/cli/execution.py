@@ -8,18 +8,19 @@ import click
 from poolq.audience import Audience
 from poolq.batch import Batch
 from poolq.cli.notices import FloorNotice
-from poolq.cli.terminal import human_bytes, say
+from poolq.cli.terminal import human_bytes, printable, say
 from poolq.cli.watching import watching
 from poolq.intake import opened
 from poolq.order import Order
 from poolq.outcome import Outcome
-from poolq.routes import choose_route, room_for
+from poolq.routes import blueprint_for, choose_route, room_for
 from poolq.session import Session
 from poolq.submission import Submission
 from poolq.survey import Survey
 from poolq.targets import is_done, target_of
 from poolq_shared.config import ModelConfig
 from poolq_shared.errors import PoolqError
+from poolq_shared.ledger import batches
 
 
 def run_queued(url: str, orders: Sequence[Order], config: ModelConfig) -> tuple[str, list[Outcome]]:
@@ -27,10 +28,8 @@ def run_queued(url: str, orders: Sequence[Order], config: ModelConfig) -> tuple[
     session = Session(url)
     submission = Submission(session, config, expected=len(orders), on_checked=FloorNotice())
     tracker = submission.tracker
-    with watching(session.server, tracker.batch, len(orders)), submission.all_or_nothing():
-        for order in orders:
-            submission.add(order)
-        submission.finish()
+    with watching(session.server, tracker.batch, len(orders)), submission.dropped_on_error():
+        submission.add_all(orders)
         return tracker.batch, list(Batch(session, tracker).outcomes())
 
 
@@ -44,9 +43,9 @@ def run_detached(url: str, orders: Sequence[Order], config: ModelConfig) -> str:
             "--allow the inputs and the outputs."
         )
     submission = Submission(session, config, expected=len(orders), on_checked=FloorNotice())
-    with submission.all_or_nothing():
-        for order in orders:
-            submission.add(order)
+    submission.add_all(orders)
+    if needed:
+        batches.note(session.server, submission.tracker.batch, "uncollected", "1")
     standing = Survey(session.server).of(submission.tracker.batch)
     if standing is not None and standing.unserved:
         say(f"It will wait: {standing.unserved}")
@@ -60,5 +59,16 @@ def _room_needed(session: Session, orders: Sequence[Order], config: ModelConfig)
         own = order.config or config
         with suppress(PoolqError), opened(order) as job:  # A bad input fails as a job.
             if not ((target := target_of(job, own)) and is_done(target)):
-                needed += room_for(job, choose_route(job, audiences[own], session.most_room))
+                route = choose_route(job, audiences[own], session.most_room)
+                needed += room_for(job, route)
+                if (
+                    order.levels > 1
+                    and not route.writes
+                    and not blueprint_for(job, route).steps()[1].is_one_tile
+                ):
+                    raise click.UsageError(
+                        f"--detach cannot leave the pyramid of {printable(order.x)} to the workers, "
+                        "as each level is streamed in turn. Leave it out, or start workers that "
+                        "--allow the input and the output."
+                    )
     return needed

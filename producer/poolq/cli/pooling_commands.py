@@ -17,6 +17,8 @@ from poolq.intake import opened
 from poolq.local_fleet import find_redis_server, local
 from poolq.order import Order
 from poolq.outcome import Outcome
+from poolq.stack import ids_path
+from poolq_shared import formats
 from poolq_shared.config import ModelConfig, config_to_dict
 from poolq_shared.cores import slots_and_threads, usable_cores
 from poolq_shared.errors import ParameterMismatch, PoolqError
@@ -120,4 +122,7 @@ def _conclude(
 ) -> int:
     if flags["report"] is not None:
         report.write(flags["report"], orders, outcomes, config, stacked=flags["stack"])
+    if flags["stack"] and (stack := next((o.output for o in outcomes if not o.status), None)):
+        with formats.open_path(stack) as matrix:
+            say(f"{stack} has shape {matrix.shape}; {ids_path(stack).name} names its rows.")
     return summarize(outcomes, batch, as_json=flags["as_json"], profile=flags["profile"])

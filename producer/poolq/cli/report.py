@@ -76,7 +76,7 @@ def _row(order: Order, outcome: Outcome, config: ModelConfig, stacked: bool) -> 
     return {
         "input": source and str(source),
         "output": out and str(out),
-        "id": order.name,
+        "id": os.fsdecode(order.row.id) if order.row else order.name,
         "status": outcome.status.name,
         "message": outcome.message,
         "worker": outcome.worker,

@@ -9,9 +9,13 @@ from msgspec.structs import asdict
 
 from poolq.cli.terminal import printable, say, table
 from poolq.outcome import Outcome
+from poolq.survey import cause_of
 from poolq.targets import UP_TO_DATE
+from poolq_shared.profile import Stage
+from poolq_shared.status import StatusCode
 
-_FAILURES_SHOWN = 20
+_LINES_SHOWN = 20
+_ALIKE_SHOWN = 3
 
 
 def summarize(
@@ -19,15 +23,14 @@ def summarize(
 ) -> int:
     """Prints the summary, and returns the exit status."""
     failed = [outcome for outcome in outcomes if outcome.status]
-    for outcome in failed[:_FAILURES_SHOWN]:
-        say(f"[ {outcome.status.name} ] {outcome.message}")
-    if len(failed) > _FAILURES_SHOWN:
-        say(f"... and {len(failed) - _FAILURES_SHOWN} more, which --json lists")
+    _say_failures(failed)
     done = len(outcomes) - len(failed)
     skipped = sum(outcome.message == UP_TO_DATE for outcome in outcomes)
     if as_json:
         jobs = [_as_json(outcome, profile) for outcome in outcomes]
-        print(json.dumps({"batch": batch, "ok": done, "failed": len(failed), "jobs": jobs}))
+        cancelled = sum(outcome.status == StatusCode.INFER_CANCELLED for outcome in failed)
+        counts = {"ok": done, "failed": len(failed) - cancelled, "cancelled": cancelled}
+        print(json.dumps({"batch": batch, "size": len(jobs), **counts, "jobs": jobs}))
     elif len(outcomes) == done == 1 and outcomes[0].output:
         output = outcomes[0].output
         print(printable(f"{output} is up to date" if skipped else f"Wrote {output}"))
@@ -40,9 +43,25 @@ def summarize(
 
 def announce(batch: str, *, as_json: bool) -> int:
     """Only the id goes to standard output, for a script to keep."""
-    say(f"Submitted. Collect it within 24 hours of its end with: poolq wait {batch}")
+    say(f"Submitted. Collect it within 24 hours with: poolq wait {batch}")
     print(json.dumps({"batch": batch}) if as_json else batch)
     return 0
+
+
+def _say_failures(failed: Sequence[Outcome]) -> None:
+    causes = defaultdict(list)
+    for outcome in failed:
+        causes[cause_of(outcome.status, outcome.message)].append(outcome)
+    lines: list[str] = []
+    for alike in causes.values():
+        texts = dict.fromkeys(f"[ {each.status.name} ] {each.message}" for each in alike)
+        lines += (shown := list(texts)[: _ALIKE_SHOWN if len(failed) > _LINES_SHOWN else None])
+        if len(alike) > len(shown):
+            lines.append(f"... and {len(alike) - len(shown)} more like it")
+    for line in lines[:_LINES_SHOWN]:
+        say(line)
+    if len(lines) > _LINES_SHOWN:
+        say("... and more, which --json lists")
 
 
 def _profile_table(outcomes: Sequence[Outcome]) -> str:
@@ -73,5 +92,9 @@ def _as_json(outcome: Outcome, profile: bool) -> dict[str, Any]:
         "worker": outcome.worker,
         "device": outcome.device,
         "attempts": outcome.attempts,
-        **({"profile": [asdict(stage) for stage in outcome.profile]} if profile else {}),
+        **({"profile": list(map(_stage_as_json, outcome.profile))} if profile else {}),
     }
+
+
+def _stage_as_json(stage: Stage) -> dict[str, Any]:
+    return {**asdict(stage), "execution_index": stage.execution_index}

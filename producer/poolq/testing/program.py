@@ -10,15 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from poolq.local_fleet import START_SECONDS, socket_base
 from poolq.testing import reaper
 from poolq_shared.errors import GeneralError
 
 T = TypeVar("T")
-
-# A worker takes a few seconds on an idle host, and far longer on a shared one.
-_START_SECONDS = 120
-# A socket's path may have 107 bytes, of which poolq's own part takes 31.
-_LONGEST_BASE = 70
 
 
 class Program:
@@ -27,9 +23,7 @@ class Program:
     process: subprocess.Popen[bytes]
 
     def __init__(self) -> None:
-        base = tempfile.gettempdir()
-        short = base if len(os.fsencode(base)) <= _LONGEST_BASE else "/tmp"
-        self.folder = Path(tempfile.mkdtemp(prefix="poolq-test-", dir=short))
+        self.folder = Path(tempfile.mkdtemp(prefix="poolq-test-", dir=socket_base()))
         self._last_log: str | None = None
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__, self.folder],
@@ -56,12 +50,12 @@ class Program:
 
     def wait_for(self, ready: Callable[[], T | None], failure: str) -> T:
         """Repeats `ready` until it gives something. If the program ends first, raises `failure`."""
-        deadline = time.monotonic() + _START_SECONDS
+        deadline = time.monotonic() + START_SECONDS
         while (code := self.process.poll()) is None and time.monotonic() < deadline:
             if found := ready():
                 return found
             time.sleep(0.01)
-        end = f"is not ready after {_START_SECONDS} s" if code is None else f"exited with {code}"
+        end = f"is not ready after {START_SECONDS} s" if code is None else f"exited with {code}"
         raise GeneralError(f"{failure}. It {end}, and wrote:\n{self.log}")
 
     @property

@@ -16,19 +16,16 @@ class Worker:
     True
     """
 
-    def __init__(
-        self,
-        url: str,
-        *flags: object,
-        env: Mapping[str, str] | None = None,
-        launcher: Sequence[object] = (),
-    ) -> None:
+    _launcher: Sequence[object] = ()  # A command that replaces itself with the worker.
+
+    def __init__(self, url: str, *flags: object, env: Mapping[str, str] | None = None) -> None:
+        """Not public: use `Fleet.start_worker`, whose fleet also ends it."""
         self.name = ""
         self._program = Program()
         # -P, since a file of the tested project must not stand in for a module of the same name.
-        command = [*launcher, sys.executable, "-P", "-m", "poolq", "worker", "--redis", url, *flags]
+        command = [sys.executable, "-P", "-m", "poolq", "worker", "--redis", url, *flags]
         try:
-            self._program.start(command, env)
+            self._program.start([*self._launcher, *command], env)
         except BaseException:
             self._close()
             raise

@@ -14,7 +14,7 @@ from poolq_shared.messages import Report, Result, encode
 from poolq_shared.profile import Stage, Stopwatch
 from poolq_shared.status import StatusCode
 
-# As long as the ledger keeps anything. It only matters if this process dies before its commit.
+# base.lua's retention. It only matters if this process dies before its commit.
 _ORPHAN_SECONDS = 24 * 3600
 _FULL_PAUSE = 0.2
 # Outputs this small go in the round trip of their commit.

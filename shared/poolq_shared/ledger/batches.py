@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from poolq_shared.errors import InferNotStarted, NotFound, PoolqError, ResultNotReady
 from poolq_shared.ledger.server import Server
@@ -11,6 +11,14 @@ from poolq_shared.routing import start_a_worker
 
 # Requests that one script cancels, so that Redis is never held for long.
 _CANCEL_STEP = 100
+
+Note = Literal[
+    "growing",  # When its producer last added to it. Sealing the batch removes this.
+    "trimmed",  # It is a stream, whose reader has dropped outcomes.
+    "stacked",  # The recipe of the matrix that it wrote. No later look at it writes that again.
+    "retried",  # The batch that took over its failed jobs.
+    "uncollected",  # It was detached, and `poolq wait` is still to write its files.
+]
 
 
 class Entry(NamedTuple):
@@ -39,11 +47,6 @@ def size_of(server: Server, batch: str) -> int | None:
         return None
     check_format(int(version))
     return int(size)
-
-
-def is_growing(server: Server, batch: str) -> bool:
-    """Whether its producer is still adding jobs, or died while it was."""
-    return bool(server.call("HEXISTS", f"poolq:batch:{batch}", "growing"))
 
 
 def read_entries(server: Server, batch: str, after: tuple[int, int], block: float) -> list[Entry]:
@@ -77,7 +80,14 @@ def cancel_job(server: Server, batch: str, index: int) -> bool:
 
 
 def cancel_batch(server: Server, batch: str) -> int:
-    """Cancels from the last request to the first, so that no held one is released meanwhile."""
+    """Also stops the tiles of a job that its producer is still cutting."""
+    total = _cancel_requests(server, batch)
+    tiled = server.call("SMEMBERS", f"poolq:batch:{batch}:tiled")
+    return total + sum(bool(_cancel_requests(server, tiles.decode())) for tiles in tiled)
+
+
+def _cancel_requests(server: Server, batch: str) -> int:
+    """From the last to the first, so that no held one is released meanwhile."""
     total = 0
     while True:
         requests = server.call("ZREVRANGE", f"poolq:batch:{batch}:open", 0, -1)
@@ -100,14 +110,13 @@ def was_written(server: Server, batch: str, index: int) -> bool:
     return bool(server.call("GETBIT", f"poolq:batch:{batch}:written", index))
 
 
-def note_stack(server: Server, batch: str, recipe: str) -> None:
-    """Says that the batch's rows are in the matrix with this recipe."""
-    server.run("stacked", batch, recipe)
+def note(server: Server, batch: str, name: Note, value: str) -> None:
+    server.run("note", batch, name, value)
 
 
-def stack_written(server: Server, batch: str) -> str:
-    """The recipe of the matrix that the batch wrote, if it has."""
-    return bytes(server.call("HGET", f"poolq:batch:{batch}", "stacked") or b"").decode()
+def noted(server: Server, batch: str, name: Note) -> str:
+    """Empty if there is no such note."""
+    return bytes(server.call("HGET", f"poolq:batch:{batch}", name) or b"").decode()
 
 
 def kept_for_retry(
@@ -124,6 +133,7 @@ def kept_for_retry(
 
 def trim(server: Server, batch: str, before: tuple[int, int]) -> None:
     """Drops outcomes that nobody will read again."""
+    note(server, batch, "trimmed", "1")
     server.call("XTRIM", f"poolq:batch:{batch}:outcomes", "MINID", "{}-{}".format(*before))
 
 

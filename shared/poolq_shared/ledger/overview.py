@@ -1,7 +1,7 @@
 """Looks at the ledger, for an operator. Nothing here changes it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from poolq_shared.ledger.server import Server
 from poolq_shared.profile import STAGES
@@ -12,7 +12,7 @@ _MOST_LISTED = 200
 
 
 class Queue(NamedTuple):
-    device: str  # ANY, or a device's name.
+    device: str  # What the ledger calls a route: ANY, or the name of a device.
     priority: str
     depth: int  # In requests.
     served: bool
@@ -39,11 +39,12 @@ class Progress(NamedTuple):
     cancelled: int
     settled: int  # Jobs that had their outcome when they were recorded.
     later: int  # Tiles that are still to be recorded.
-    created: float
+    created: float | None  # None if Redis does not hold it.
     started: float | None
     latest: float | None  # When its last outcome so far came.
     grown: float | None  # When its producer last added to it, if that has not sealed it.
     parent: str  # The request whose tiles these are.
+    uncollected: bool  # Whether it was detached with files to write, and no one has waited since.
     unserved: list[str]  # Routes that it waits for, with no live worker.
     now: float
 
@@ -72,29 +73,31 @@ def finished_batches(server: Server, count: int) -> list[str]:
     return [id.decode() for id in server.call("ZREVRANGE", "poolq:batches:recent", 0, count - 1)]
 
 
-def tile_batches(server: Server, batch: str) -> list[str]:
-    """Those of a batch's jobs that have unfinished tiles."""
-    return [id.decode() for id in server.call("SMEMBERS", f"poolq:batch:{batch}:tiled")]
+def count_unfinished(server: Server) -> int:
+    return int(server.call("ZCARD", "poolq:batches:open"))
 
 
-def progress_of(server: Server, batches: Sequence[str]) -> list[Progress]:
-    """Leaves out those that Redis does not hold."""
-    now, *records = server.run("progress", *batches)
-    found = []
-    for batch, (flat, unserved) in zip(batches, records, strict=True):
-        if "size" in (record := _fields(flat)):
-            counts = ("size", "finished", "failed", "cancelled", "settled", "later")
-            times = ("created", "started", "latest", "growing")
-            values = (
-                batch,
-                *(int(record.get(name, 0)) for name in counts),
-                *(float(record[name]) if name in record else None for name in times),
-                record.get("parent", ""),
-                unserved.decode().split(),
-                float(now),
-            )
-            found.append(Progress._make(values))
-    return found
+def progress_of(server: Server, batches: Sequence[str]) -> list[list[Progress]]:
+    """For each batch, its own progress and then that of its jobs' tiles."""
+    now, *found = server.run("progress", *batches)
+    return [[_progress(record, float(now)) for record in records] for records in found]
+
+
+def _progress(reply: list[Any], now: float) -> Progress:
+    batch, flat, unserved = reply
+    record = _fields(flat)
+    counts = ("size", "finished", "failed", "cancelled", "settled", "later")
+    times = ("created", "started", "latest", "growing")
+    values = (
+        batch.decode(),
+        *(int(record.get(name, 0)) for name in counts),
+        *(float(record[name]) if name in record else None for name in times),
+        record.get("parent", ""),
+        record.get("uncollected") == "1",
+        unserved.decode().split(),
+        now,
+    )
+    return Progress._make(values)
 
 
 def _fields(flat: list[bytes]) -> dict[str, str]:

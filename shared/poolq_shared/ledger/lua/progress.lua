@@ -1,8 +1,10 @@
 #!lua flags=no-writes
--- The time, and for each listed batch its record and the routes that it waits for in vain.
+-- The time; then for each listed batch, and for the tiles of its unfinished jobs, the record and
+-- the routes that it waits for in vain.
 
 -- Of a batch's first and last requests. Those between seldom differ in their device.
 local SAMPLE = 8
+local MOST_TILED = 100
 
 local function unserved(batch)
   local open = key('batch', batch, 'open')
@@ -15,8 +17,24 @@ local function unserved(batch)
   return ''
 end
 
+local function record(batch)
+  return {batch, call('HGETALL', key('batch', batch)), unserved(batch)}
+end
+
+-- A producer records a job after its tiles; or, if that goes wrong, its failure.
+local function is_unfinished(batch, tiles)
+  local parent = call('HGET', key('batch', tiles), 'parent')
+  if not parent then return false end
+  local is_recorded = tonumber(string.match(parent, ':(%d+)')) < number_in(key('batch', batch), 'size')
+  return not is_recorded or call('EXISTS', key('request', parent)) == 1
+end
+
 local found = {TIMESTAMP}
 for _, batch in ipairs(ARGV) do
-  found[#found + 1] = {call('HGETALL', key('batch', batch)), unserved(batch)}
+  local records = {record(batch)}
+  for _, tiles in ipairs(call('SRANDMEMBER', tiled_in(batch), MOST_TILED)) do
+    if is_unfinished(batch, tiles) then records[#records + 1] = record(tiles) end
+  end
+  found[#found + 1] = records
 end
 return found

@@ -13,6 +13,9 @@ if first > size then return {'lost'} end
 if most > 0 and call('ZCARD', key('gate', gate)) >= most then return {'gate'} end
 
 if call('HEXISTS', ROOM, inputs) == 0 and number_in(ROOM, 'total') + bytes > budget then
+  if call('HEXISTS', key('batch', batch), 'growing') == 1 then -- Its producer is alive.
+    call('HSET', key('batch', batch), 'growing', TIMESTAMP)
+  end
   local uploading = call('ZCOUNT', EXPIRIES, '-inf', NOW + UPLOAD_MS) > 0
   local latest = call('XREVRANGE', FREED, '+', '-', 'COUNT', 1)[1]
   local moving = uploading or number_in(STATE, 'open') > 0

@@ -42,7 +42,8 @@ local function time_out(request)
   local deadline = served + request.queue_timeout * 1000
   if deadline > NOW then return call('ZADD', TIMEOUTS, deadline, request.id) end
   fail(request, NETWORK_NOT_LOADED, 'no worker served ' .. request.routes ..
-    ' within the queue_timeout of ' .. request.queue_timeout .. ' s; start one with: poolq worker')
+    ' within the queue_timeout of ' .. request.queue_timeout .. ' s; start one with: ' ..
+    'poolq worker -d ' .. string.gsub(words(request.routes)[1], '^ANY$', 'CPU'))
 end
 
 local function move_to_live_route(request)

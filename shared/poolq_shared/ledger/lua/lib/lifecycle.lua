@@ -10,15 +10,24 @@ local GENERAL_ERROR, NETWORK_NOT_LOADED, UNEXPECTED, INFER_CANCELLED = -1, -3, -
 
 local OPEN_BATCHES, RECENT_BATCHES, MOST_RECENT = key('batches', 'open'), key('batches', 'recent'), 100
 
--- Lists a batch for operators: under its job's batch if it is one of tiles, or else by its state.
+-- The key that lists the batches of the tiles of a batch's jobs.
+local function tiled_in(batch)
+  return key('batch', batch, 'tiled')
+end
+
+-- Lists a batch for operators. Tiles stand for their job's batch, which may not be recorded yet.
 local function list_batch(request, open)
   local batch = request.batch
   if request.parent then
-    call(open and 'SADD' or 'SREM', key('batch', string.match(request.parent, '^%x+'), 'tiled'), batch)
+    batch = string.match(request.parent, '^%x+')
+    if open then
+      call('SADD', tiled_in(batch), request.batch)
+      call('PEXPIRE', tiled_in(batch), RETENTION_MS)
+    end
+    open = open or call('EXISTS', key('batch', batch, 'open')) == 1
   end
   if open then return call('ZADD', OPEN_BATCHES, 'NX', NOW, batch) end
   call('ZREM', OPEN_BATCHES, batch)
-  if request.parent then return end
   call('ZADD', RECENT_BATCHES, NOW, batch)
   call('ZREMRANGEBYRANK', RECENT_BATCHES, 0, -MOST_RECENT - 1)
   call('PEXPIRE', RECENT_BATCHES, RETENTION_MS)
@@ -68,6 +77,11 @@ local function close_tiles(request)
   for _, id in ipairs(call('ZREVRANGE', key('batch', request.tiles, 'open'), 0, -1)) do
     local tile = find_request(id)
     if tile.jobs ~= '' then cancel_jobs(tile, words(tile.jobs), '') end
+  end
+  call('SREM', tiled_in(request.batch), request.tiles)
+  local batch, started = key('batch', request.batch), call('HGET', key('batch', request.tiles), 'started')
+  if started and tonumber(started) < number_in(batch, 'started') then
+    call('HSET', batch, 'started', started) -- Its producer had fed tiles before it was recorded.
   end
   if request.jobs ~= '' and number_in(request.inputs, 'kept') == 0 then return end
   for _, entry in ipairs(call('XRANGE', key('batch', request.tiles, 'outcomes'), '-', '+')) do
