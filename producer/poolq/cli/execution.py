@@ -67,7 +67,7 @@ def _room_needed(session: Session, orders: Sequence[Order], config: ModelConfig)
                     and not blueprint_for(job, route).steps()[1].is_one_tile
                 ):
                     raise click.UsageError(
-                        f"--detach cannot leave the pyramid of {printable(order.x)} to the workers, "
+                        f"--detach cannot leave the pyramid of {printable(order.x)} to workers, "
                         "as each level is streamed in turn. Leave it out, or start workers that "
                         "--allow the input and the output."
                     )
