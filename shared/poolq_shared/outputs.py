@@ -13,6 +13,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -104,9 +105,7 @@ def write_draft(
 def publish(draft: Path, target: Target) -> None:
     """Does nothing if another run of the same job has just published it."""
     path = target.file
-    with writing(path), private(path, "jsonl").open("ab", buffering=0) as records:
-        with suppress(OSError):  # Not every file system has locks.
-            fcntl.flock(records, fcntl.LOCK_EX)
+    with locked(path) as records:
         if os.path.lexists(path) and is_current(target):
             return
         check_free(path, overwrite=target.overwrite)
@@ -117,6 +116,15 @@ def publish(draft: Path, target: Target) -> None:
             _swap(draft, path)
         else:
             draft.replace(path)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[BinaryIO]:
+    """Opens an output's records, which keeps other runs from beginning or publishing it."""
+    with writing(path), private(path, "jsonl").open("ab", buffering=0) as records:
+        with suppress(OSError):  # Not every file system has locks.
+            fcntl.flock(records, fcntl.LOCK_EX)
+        yield records
 
 
 def _swap(draft: Path, path: Path) -> None:

@@ -117,6 +117,10 @@ class Pooling:
         if backward and (self.mode in ("lp", "gem", "mode") or self.color != "RAW"):
             raise Unsupported("backward is for max, min, both averages and sum, with color RAW")
 
+    def __eq__(self, other: object) -> bool:
+        """From Python 3.13, a dataclass's own would find a `nodata` of NaN unequal to itself."""
+        return vars(self) == vars(other) if isinstance(other, Pooling) else NotImplemented
+
     def __repr__(self) -> str:
         settings = pooling_to_dict(self)
         shown = [repr(settings.pop("mode")), *(f"{k}={v!r}" for k, v in settings.items())]

@@ -119,7 +119,8 @@ def test_an_interrupted_run_leaves_no_process_socket_or_shared_memory(
 
     os.killpg(run.pid, number)
     _, errors = run.communicate(timeout=30)
-    assert (run.returncode, errors.strip()) == (status, b"")
+    said = b"Interrupted, and the rest is cancelled. The same command resumes it."
+    assert (run.returncode, errors.strip()) == (status, said if status == 130 else b"")
     _, alive = psutil.wait_procs(family, timeout=5)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     assert [path for path in shared if path.exists()] == []

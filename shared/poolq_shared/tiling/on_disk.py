@@ -69,11 +69,12 @@ class DiskAssembly(Assembly):
                     (fresh.folder / f"done-{step}").mkdir(parents=True)
                 (fresh.folder / _BLUEPRINT).write_bytes(msgspec.msgpack.encode(blueprint))
                 fresh._canvases.create(fresh._planes(), pyramid=len(fresh.steps) > 1)
-                with suppress(NotFound):  # Another run may have begun it meanwhile.
-                    return cls.find(target)
-                outputs.remove(work)
-                work.mkdir(exist_ok=True)
-                fresh.folder.rename(work_folder(target))
+                with outputs.locked(target.file):
+                    with suppress(NotFound):  # Another run may have begun it meanwhile.
+                        return cls.find(target)
+                    outputs.remove(work)
+                    work.mkdir(exist_ok=True)
+                    fresh.folder.rename(work_folder(target))
             finally:
                 outputs.remove(fresh.folder)
         return cls.find(target)
