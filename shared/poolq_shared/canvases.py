@@ -3,8 +3,9 @@
 import fcntl
 import os
 import secrets
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from poolq_shared import boxes, formats, outputs
 from poolq_shared.formats import npy
 from poolq_shared.formats.interface import Canvas, Plane
 from poolq_shared.messages import Target
+
+# How long another run of the same job gets to finish a tile. A frozen one would never.
+_WRITER_SECONDS = 2.0
 
 
 class Canvases:
@@ -36,20 +40,19 @@ class Canvases:
 
     @contextmanager
     def open(self, number: int) -> Iterator[Canvas]:
-        if self._is_zarr:
-            yield _zarr().open_canvas(self._path(0), number)
-            return
-        with self._path(number).open("r+b") as file:
-            with suppress(OSError):  # Not every file system has locks.
-                fcntl.flock(file, fcntl.LOCK_SH)
-            if not os.path.samestat(os.fstat(file.fileno()), self._path(number).stat()):
+        path = self._path(number)
+        with _opened(path) as descriptor:
+            _lock(descriptor, fcntl.LOCK_SH)
+            if not os.path.samestat(os.fstat(descriptor), path.stat()):
                 raise FileNotFoundError("it was finished meanwhile")
-            yield npy.open_canvas(file)
+            if self._is_zarr:
+                yield _zarr().open_canvas(path, number)
+            else:
+                with open(descriptor, "r+b", closefd=False) as file:
+                    yield npy.open_canvas(file)
 
     def publish(self, planes: Sequence[Plane]) -> None:
-        if self._is_zarr:
-            outputs.publish(self._path(0), self._target)
-        elif self._suffix != ".npy" or not self._rename_if_unused():
+        if not (self._is_zarr or self._suffix == ".npy") or not self._rename():
             draft = self._folder / f"{secrets.token_hex(8)}.partial"
             with ExitStack() as stack:
                 arrays = [
@@ -59,18 +62,41 @@ class Canvases:
                 outputs.write_draft(draft, self._target, arrays)
             outputs.publish(draft, self._target)
 
-    def _rename_if_unused(self) -> bool:
-        """A stale attempt that still has the file open must not get to alter the output."""
-        with self._path(0).open("r+b") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError:
-                return False
-            outputs.publish(self._path(0), self._target)
-        return True
+    def _rename(self) -> bool:
+        """A stale attempt that still has a file open must not get to alter the output.
+
+        So such a file is not renamed, but copied. Zarr is written by name, which a rename ends.
+        """
+        with _opened(self._path(0)) as descriptor:
+            deadline = time.monotonic() + _WRITER_SECONDS
+            while (unused := _lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)) is False:
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.01)
+            if unused or self._is_zarr:
+                outputs.publish(self._path(0), self._target)
+            return bool(unused) or self._is_zarr
 
     def _path(self, number: int) -> Path:
         return self._folder / ("draft" if self._is_zarr else f"{number}.npy")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, kind: int) -> bool | None:
+    """None where the file system has no locks."""
+    try:
+        fcntl.flock(descriptor, kind)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True
 
 
 def _zarr() -> Any:

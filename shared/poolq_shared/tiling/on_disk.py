@@ -72,6 +72,8 @@ class DiskAssembly(Assembly):
                 with outputs.locked(target.file):
                     with suppress(NotFound):  # Another run may have begun it meanwhile.
                         return cls.find(target)
+                    if outputs.is_current(target):
+                        raise GeneralError(f"another run has just finished {target.file}")
                     outputs.remove(work)
                     work.mkdir(exist_ok=True)
                     fresh.folder.rename(work_folder(target))
