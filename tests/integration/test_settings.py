@@ -8,7 +8,6 @@ import numpy as np
 import psutil
 import pytest
 
-import poolq
 from poolq import ModelConfig, Pooling, StatusCode
 from tests.marks import (
     FAULTY,
@@ -199,8 +198,7 @@ def test_routing_between_a_gpu_and_the_cpu(fleet):
     assert devices("HETERO:CPU,GPU", [plain()]) == ["CPU"]
     assert devices("cuda:0", [plain()] * 4) == ["GPU.0"] * 4
     assert set(devices("MULTI:GPU,CPU", [marked(SLEEP, 0.2)] * 6)) == {"GPU.0", "CPU"}
-    with pytest.raises(poolq.NotAllocated, match=r"GPU\.0 is out of memory"):
-        fleet.client.submit(large, MAX2, ModelConfig(device="GPU")).result(60)
+    assert devices("GPU", [large]) == ["GPU.0"], "with no next device, it is cut into tiles"
     opened = [str(fd.readlink()) for fd in Path(f"/proc/{gpu.pid}/fd").iterdir()]
     assert not any("nvidia" in name for name in opened), "CUDA starts in the child alone"
     gpu.kill()

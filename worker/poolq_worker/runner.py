@@ -126,7 +126,7 @@ class _Runner(NamedTuple):
             fault = fault_of(error, self.work.device)
         if len(jobs) > 1:
             return self._run_apart(jobs, load)
-        if isinstance(fault, NotAllocated):
+        if isinstance(fault, NotAllocated) and not self.work.attempt.can_pass_on:
             return [run_in_tiles(self.work, *jobs[0], load)]
         return [failed(jobs[0][0], fault)._replace(stages=[load])]
 
