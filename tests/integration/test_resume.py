@@ -93,7 +93,8 @@ def test_a_stack_keeps_input_order_and_gains_only_the_rows_that_it_lacks(small, 
 
 def test_a_stack_appears_only_when_it_is_complete_and_any_handle_writes_it(served, tmp_path):
     inputs, out = [plain(1), marked(SLEEP, 1), plain(2)], tmp_path / "all.npy"
-    batch = served.client.map(inputs, MAX2, out=out, stack=True)
+    in_turn = poolq.ModelConfig(max_async_requests=1)
+    batch = served.client.map(inputs, MAX2, in_turn, out=out, stack=True)
     wait_until(lambda: batch.wait(0) and list(tmp_path.glob(".poolq/*/*.saved-1")))
     assert (batch[0].status(), out.exists()) == (StatusCode.RESULT_NOT_READY, False)
     assert served.client.batch(batch.id).wait(60) == StatusCode.OK
