@@ -1,9 +1,11 @@
 """Checks a worker's device and server, then runs Celery until it is told to stop."""
 
 import os
+import signal
 import sys
 import warnings
 
+from billiard import semaphore_tracker
 from celery import signals
 from celery.exceptions import SecurityWarning
 from kombu import Queue
@@ -38,7 +40,18 @@ def main() -> int:
         print(error, file=sys.stderr)
         return 1
     os.environ.update(_CHILD_ENVIRONMENT | dict(os.environ) | settings.to_environment())
+    _start_tidier()
     return _serve(settings)
+
+
+def _start_tidier() -> None:
+    """billiard's helper removes the pool's semaphores from /dev/shm once the worker is gone.
+
+    It ignores SIGTERM only once it has loaded, so it starts with that blocked.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    semaphore_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _check_server() -> None:
