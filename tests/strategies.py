@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 
 from poolq import Pooling
-from tests.oracle import NoWindow, is_float, windows_of
+from tests.oracle import NoWindow, is_float, oracle_indices, windows_of
 
 FLOATS = [np.dtype(t) for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)]
 INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "ui"]
@@ -161,3 +161,14 @@ def indexed(draw, pooling, shape):
     return dataclasses.replace(
         pooling, save_index=True, index_mode=index_mode, index_type=index_type
     )
+
+
+def draw_backward(data, modes):
+    """A gradient, the backward pooling that takes it, and its indices or None."""
+    pooling, shape = data.draw(st.sampled_from(modes).flatmap(valid_geometries))
+    dtype, indices = data.draw(st.sampled_from(FLOATS)), None
+    if pooling.mode in ("max", "min"):
+        pooling = data.draw(indexed(pooling, shape))
+        indices = oracle_indices(data.draw(arrays(shape, dtype)), pooling)
+    gradient = data.draw(arrays(windows_of(pooling, shape)[0], dtype))
+    return gradient, pooling.backward(shape), indices

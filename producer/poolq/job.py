@@ -18,7 +18,7 @@ from poolq_shared.ledger.server import Unreachable, outages_until
 from poolq_shared.status import StatusCode
 
 _JOB_ID = re.compile(r"([0-9a-f]{16})-([0-9]{1,15})")
-_PENDING = (StatusCode.INFER_NOT_STARTED, StatusCode.RESULT_NOT_READY)
+PENDING = (StatusCode.INFER_NOT_STARTED, StatusCode.RESULT_NOT_READY)
 # A cancelled `await` frees its thread within this many seconds.
 _AWAIT_STEP = 0.25
 _AWAIT_THREADS = 64
@@ -103,7 +103,7 @@ class Job:
         patience, heard = self._tracker.server.patience, time.monotonic()
         while True:
             try:
-                if await in_thread(self.wait, _AWAIT_STEP) not in _PENDING:
+                if await in_thread(self.wait, _AWAIT_STEP) not in PENDING:
                     break
                 heard = time.monotonic()
             except Unreachable:  # A step is shorter than the outages that are ridden out.

@@ -9,6 +9,7 @@ import msgspec
 from poolq_shared.ledger import batches, overview
 from poolq_shared.ledger.overview import Progress
 from poolq_shared.ledger.server import Server
+from poolq_shared.messages import Result
 from poolq_shared.routing import start_a_worker
 from poolq_shared.status import StatusCode
 
@@ -82,16 +83,10 @@ class Survey:
         for _ in range(_MOST_READS):
             if sum(cause.count for cause in causes.values()) >= standing.failed:
                 break
-            for entry in batches.read_entries(
-                self._server, batch, self._positions.get(batch, (0, 0)), 0
-            ):
+            position = self._positions.get(batch, (0, 0))
+            for entry in batches.read_entries(self._server, batch, position, 0):
                 self._positions[batch] = entry.position
-                for result in entry.report.results:
-                    if result.status not in (StatusCode.OK, StatusCode.INFER_CANCELLED):
-                        kind = cause_of(result.status, result.message)
-                        causes.setdefault(
-                            kind, Cause(result.status.name, 0, result.message)
-                        ).count += 1
+                _count_failures(entry.report.results, causes)
         standing.failures = sorted(causes.values(), key=lambda cause: -cause.count)
         return standing
 
@@ -102,6 +97,13 @@ class Survey:
             for own, *tiles in found
             if tiles or (own.created and not own.parent)
         ]
+
+
+def _count_failures(results: Sequence[Result], causes: dict[object, Cause]) -> None:
+    for result in results:
+        if result.status not in (StatusCode.OK, StatusCode.INFER_CANCELLED):
+            first = Cause(result.status.name, 0, result.message)
+            causes.setdefault(cause_of(result.status, result.message), first).count += 1
 
 
 def _standing(own: Progress, tiles: list[Progress]) -> Standing:

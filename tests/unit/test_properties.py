@@ -16,7 +16,6 @@ from tests.oracle import (
     NoWindow,
     assert_backward_matches,
     assert_matches,
-    oracle_indices,
     windows_of,
 )
 from tests.strategies import for_all, shards
@@ -80,13 +79,7 @@ def test_indices_name_the_first_extreme(pool, mode, shard):
 def test_backward_follows_the_rules(pool, shard):
     @for_all(st.data(), shard, "backward", weight=2)
     def _(data):
-        pooling, shape = data.draw(st.sampled_from(DIFFERENTIABLE).flatmap(some.valid_geometries))
-        dtype, indices = data.draw(st.sampled_from(some.FLOATS)), None
-        if pooling.mode in ("max", "min"):
-            pooling = data.draw(some.indexed(pooling, shape))
-            indices = oracle_indices(data.draw(some.arrays(shape, dtype)), pooling)
-        gradient = data.draw(some.arrays(windows_of(pooling, shape)[0], dtype))
-        backward = pooling.backward(shape)
+        gradient, backward, indices = some.draw_backward(data, DIFFERENTIABLE)
         assert_backward_matches(
             pool(gradient, backward, None, indices), gradient, backward, indices
         )

@@ -19,7 +19,7 @@ from poolq_shared.tiling.sizing import choose_grid, chunks_for, weight
 from poolq_shared.tiling.tiles import Grid, Tile, held_by, supply_of, tile_span, tiles_of
 from poolq_worker.engine import Tuning, engine_for, pool_tile
 from tests import strategies as some
-from tests.oracle import assert_backward_matches, assert_matches, oracle_indices, windows_of
+from tests.oracle import assert_backward_matches, assert_matches
 from tests.strategies import for_all, shards
 
 MODES = ["max", "min", "average", "average_inclusive", "sum", "lp", "gem", "mode"]
@@ -91,13 +91,7 @@ def test_indices_count_in_the_whole_input(device, shard):
 def test_backward_in_tiles_follows_the_rules(device, shard):
     @for_all(st.data(), shard, "tiled backward", weight=4 if device == "CPU" else 1)
     def _(data):
-        pooling, shape = data.draw(st.sampled_from(MODES[:5]).flatmap(some.valid_geometries))
-        dtype, indices = data.draw(st.sampled_from(some.FLOATS)), None
-        if pooling.mode in ("max", "min"):
-            pooling = data.draw(some.indexed(pooling, shape))
-            indices = oracle_indices(data.draw(some.arrays(shape, dtype)), pooling)
-        gradient = data.draw(some.arrays(windows_of(pooling, shape)[0], dtype))
-        backward = pooling.backward(shape)
+        gradient, backward, indices = some.draw_backward(data, MODES[:5])
         found = in_tiles(device, gradient, backward, any_grid(data), indices=indices)
         assert_backward_matches(found, gradient, backward, indices)
 

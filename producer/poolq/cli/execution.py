@@ -10,10 +10,10 @@ from poolq.batch import Batch
 from poolq.cli.notices import FloorNotice
 from poolq.cli.terminal import human_bytes, printable, say
 from poolq.cli.watching import watching
-from poolq.intake import opened
+from poolq.intake import Checked, opened
 from poolq.order import Order
 from poolq.outcome import Outcome
-from poolq.routes import blueprint_for, choose_route, room_for
+from poolq.routes import Route, blueprint_for, choose_route, room_for
 from poolq.session import Session
 from poolq.submission import Submission
 from poolq.survey import Survey
@@ -36,10 +36,11 @@ def run_queued(url: str, orders: Sequence[Order], config: ModelConfig) -> tuple[
 def run_detached(url: str, orders: Sequence[Order], config: ModelConfig) -> str:
     """The batch's id, once all of it is recorded."""
     session = Session(url)
-    if (needed := _room_needed(session, orders, config)) > max(session.free_room(), 0):
+    needed, free = _room_needed(session, orders, config), max(session.free_room(), 0)
+    if needed > free:
         raise click.UsageError(
             f"--detach would leave {human_bytes(needed)} in Redis, which has room for "
-            f"{human_bytes(max(session.free_room(), 0))}. Leave it out, or start workers that "
+            f"{human_bytes(free)}. Leave it out, or start workers that "
             "--allow the inputs and the outputs."
         )
     submission = Submission(session, config, expected=len(orders), on_checked=FloorNotice())
@@ -61,14 +62,14 @@ def _room_needed(session: Session, orders: Sequence[Order], config: ModelConfig)
             if not ((target := target_of(job, own)) and is_done(target)):
                 route = choose_route(job, audiences[own], session.most_room)
                 needed += room_for(job, route)
-                if (
-                    order.levels > 1
-                    and not route.writes
-                    and not blueprint_for(job, route).steps()[1].is_one_tile
-                ):
-                    raise click.UsageError(
-                        f"--detach cannot leave the pyramid of {printable(order.x)} to workers, "
-                        "as each level is streamed in turn. Leave it out, or start workers that "
-                        "--allow the input and the output."
-                    )
+                _refuse_a_streamed_pyramid(job, route)
     return needed
+
+
+def _refuse_a_streamed_pyramid(job: Checked, route: Route) -> None:
+    if job.order.levels <= 1 or route.writes or blueprint_for(job, route).steps()[1].is_one_tile:
+        return
+    raise click.UsageError(
+        f"--detach cannot leave the pyramid of {printable(job.order.x)} to workers, as each level "
+        "is streamed in turn. Leave it out, or start workers that --allow the input and the output."
+    )

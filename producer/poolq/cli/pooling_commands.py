@@ -1,6 +1,5 @@
 """`poolq run` and `poolq submit`."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from poolq.order import Order
 from poolq.outcome import Outcome
 from poolq.stack import ids_path
 from poolq_shared import formats
+from poolq_shared.access import real_path
 from poolq_shared.config import ModelConfig, config_to_dict
 from poolq_shared.cores import slots_and_threads, usable_cores
 from poolq_shared.errors import ParameterMismatch, PoolqError
@@ -96,7 +96,7 @@ def _read_flags(flags: dict[str, Any]) -> tuple[list[Order], ModelConfig]:
         orders = with_outputs(read_orders(flags), flags)
         if (path := flags["report"]) is not None:
             report.check(path, overwrite=flags["overwrite"])
-            if os.path.realpath(path) in {os.path.realpath(order.x) for order in orders}:
+            if real_path(path) in {real_path(order.x) for order in orders}:
                 raise ParameterMismatch(f"the report {path} is an input; choose another name")
     return orders, options.config_from(flags)
 

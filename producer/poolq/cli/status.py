@@ -10,12 +10,13 @@ import msgspec
 from poolq.cli import options
 from poolq.cli.status_text import View, sections
 from poolq.feed import Feed
-from poolq.job import parse_id
+from poolq.job import PENDING, parse_id
 from poolq.survey import Survey
 from poolq_shared.ledger import batches, overview
 from poolq_shared.ledger.address import resolve_url
 from poolq_shared.ledger.fleet import live_workers
 from poolq_shared.ledger.server import Server
+from poolq_shared.status import StatusCode
 
 _WATCH_SECONDS = 1.0
 _FINISHED_SHOWN = 10
@@ -66,8 +67,8 @@ def _fleet(server: Server, survey: Survey) -> View:
 
 
 def _one(server: Server, survey: Survey, id: str) -> View:
-    view: View = {"batches": [survey.with_failures(survey.look_up(*parse_id(id), id))]}
     batch, index = parse_id(id)
+    view: View = {"batches": [survey.with_failures(survey.look_up(batch, index, id))]}
     if index is not None:
         view["job"] = {"id": id, **_job(Feed(server, batch), index)}
     return view
@@ -86,7 +87,7 @@ def _job(feed: Feed, index: int) -> dict[str, str]:
 
 def _is_over(view: View) -> bool:
     if "job" in view:
-        return view["job"]["status"] not in ("INFER_NOT_STARTED", "RESULT_NOT_READY")
+        return StatusCode[view["job"]["status"]] not in PENDING
     return view["batches"][0].state in ("finished", "abandoned")
 
 
