@@ -19,7 +19,7 @@ import psutil
 
 import poolq
 from poolq_shared.ledger.batches import read_entries
-from poolq_shared.ledger.server import Server
+from poolq_shared.ledger.connection import Server
 from tests.marks import MAX2, max2
 from tests.processes import Fleet, Worker, wait_until
 

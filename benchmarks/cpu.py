@@ -8,9 +8,9 @@ import numpy as np
 
 from benchmarks.cases import CPU_CASES, CPU_WORK, Case
 from poolq import Pooling
-from poolq.cli.devices import _cpu_name
-from poolq_shared.plan import plan_for
-from poolq_shared.tensors import Inputs
+from poolq.cli.commands.devices import _cpu_name
+from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.pooling.plan import plan_for
 from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.numpy import NumpyBackend
 

@@ -26,7 +26,7 @@ import redis
 import poolq
 from benchmarks import growth
 from benchmarks.peers.plain_celery import POOLS, SERIALIZERS, max2, plain_celery
-from poolq_shared.cores import usable_cores
+from poolq_shared.host.cores import usable_cores
 from tests.marks import MAX2
 from tests.processes import POOLQ, ROOT, Fleet
 

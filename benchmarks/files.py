@@ -26,7 +26,7 @@ from benchmarks.peers import plain_numpy
 from benchmarks.peers.plain_celery import POOLS, SERIALIZERS, plain_celery_gem
 from benchmarks.race import Entry, check, race
 from benchmarks.tables import print_header, print_row
-from poolq_shared.cores import usable_cores
+from poolq_shared.host.cores import usable_cores
 from tests.processes import Fleet
 
 MEAN = poolq.Pooling("average", (2, 2, 2), ceil_mode=True)

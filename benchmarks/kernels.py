@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks import sweep, tables, threads, tiny
 from benchmarks.cases import Case
 from benchmarks.measure import measure
-from poolq.cli.devices import _cpu_name
+from poolq.cli.commands.devices import _cpu_name
 
 _CPU_SUITES = {"threads": threads.report, "tiny": tiny.report}
 

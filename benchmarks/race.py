@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.parts import scratch
 from benchmarks.tables import print_header, print_row
-from poolq_shared.cores import usable_cores
+from poolq_shared.host.cores import usable_cores
 
 # How many times as fast as each peer poolq is meant to be.
 TARGETS = {"tensorstore": 1, "Dask": 5, "NumPy loop": 1, "Celery": 5}

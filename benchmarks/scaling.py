@@ -14,7 +14,7 @@ import time
 from benchmarks import backlog, efficiency, redis_load
 from benchmarks.parts import parse_flags, scratch
 from benchmarks.workloads import WORKLOADS
-from poolq.cli.devices import _cpu_name
+from poolq.cli.commands.devices import _cpu_name
 
 PARTS = ("workers", "redis", "backlog")
 

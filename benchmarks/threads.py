@@ -10,7 +10,7 @@ from benchmarks.cases import Case
 from benchmarks.checks import check
 from benchmarks.measure import take_turns
 from benchmarks.tables import Row, print_header, print_row
-from poolq_shared.cores import usable_cores
+from poolq_shared.host.cores import usable_cores
 
 _CASE = Case("stem: max 3/2", "NCHW", (128, 64, 112, 112), "max", 3, 2, 1)
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import poolq
-from poolq_shared.plan import plan_for
-from poolq_shared.tensors import Inputs
+from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.pooling.plan import plan_for
 from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.cpu import CpuBackend
 from poolq_worker.engine.numpy import NumpyBackend

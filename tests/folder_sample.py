@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from poolq import Pooling
-from poolq.stack import Stack
-from poolq_shared import outputs
-from poolq_shared.boxes import slices
-from poolq_shared.messages import Row, Target
-from poolq_shared.pooling import pooling_to_dict
+from poolq_shared.arrays.boxes import slices
+from poolq_shared.outputs import records as outputs
+from poolq_shared.outputs.disk_assembly import DiskAssembly
+from poolq_shared.outputs.stack import Stack
+from poolq_shared.pooling.pooling import pooling_to_dict
 from poolq_shared.tiling.blueprint import Blueprint
-from poolq_shared.tiling.on_disk import DiskAssembly
 from poolq_shared.tiling.tiles import Grid
+from poolq_shared.wire.messages import Row, Target
 from tests.processes import ROOT
 
 VERSIONS = [1]

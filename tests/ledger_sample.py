@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 from poolq import ModelConfig, Pooling
-from poolq_shared.messages import FORMAT
+from poolq_shared.wire.messages import FORMAT
 from tests.marks import BUG, FAULTY, SLEEP, marked, plain
 from tests.processes import ROOT, Fleet, wait_until
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import tensorstore as ts
 
-from poolq_shared.cores import usable_cores
+from poolq_shared.host.cores import usable_cores
 
 
 def over_npy(depth: int, source: Path, out: Path) -> None:

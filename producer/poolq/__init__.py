@@ -7,9 +7,9 @@ from poolq.batch import Batch
 from poolq.client import Client, connect
 from poolq.direct import pool
 from poolq.job import Job
-from poolq.local_fleet import local
+from poolq.local_fleet.fleet import local
 from poolq.outcome import Outcome
-from poolq_shared.config import ModelConfig
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import (
     GeneralError,
     InferCancelled,
@@ -26,7 +26,7 @@ from poolq_shared.errors import (
     Unexpected,
     Unsupported,
 )
-from poolq_shared.pooling import Pooling
+from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
 
 __all__ = [

@@ -4,13 +4,13 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from poolq.feed import deadline_after
+from poolq.collect.collector import Tracker
+from poolq.collect.outcome_reader import deadline_after
 from poolq.job import Job, value_of
 from poolq.outcome import Outcome
 from poolq.progress import progress_bar
-from poolq.retry import resubmit_failed
-from poolq.session import Session
-from poolq.tracker import Tracker
+from poolq.submit.retry import resubmit_failed
+from poolq.submit.session import Session
 from poolq_shared.errors import NotFound, ResultNotReady
 from poolq_shared.ledger import batches
 from poolq_shared.status import StatusCode

@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import Any, Self
 
 from poolq.batch import Batch
+from poolq.collect.collector import Tracker
 from poolq.job import Job, parse_id
-from poolq.naming import orders_into, orders_onto, without_clashes
-from poolq.order import Order, blank_order, path_of
 from poolq.outcome import Outcome
-from poolq.query import Query, ask
-from poolq.recorder import too_many_jobs
-from poolq.session import Session
-from poolq.streaming import stream
-from poolq.submission import Submission
-from poolq.tracker import Tracker
-from poolq_shared.config import ModelConfig
+from poolq.submit.output_names import orders_into, orders_onto, without_clashes
+from poolq.submit.packer import too_many_jobs
+from poolq.submit.query import Query, ask
+from poolq.submit.session import Session
+from poolq.submit.stream import stream
+from poolq.submit.submission import Submission
+from poolq_shared.checks import flag
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import ParameterMismatch, invalid
-from poolq_shared.fields import flag
+from poolq_shared.jobs.arguments import Order, blank_order, path_of
 from poolq_shared.ledger.address import resolve_url
 from poolq_shared.ledger.fleet import Worker, live_workers
 from poolq_shared.limits import MAX_BATCH_JOBS
-from poolq_shared.pooling import Pooling, require_pooling
+from poolq_shared.pooling.pooling import Pooling, require_pooling
 
 PathLike = str | os.PathLike[str]
 

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from poolq_shared.config import ModelConfig
-from poolq_shared.cores import usable_cores
-from poolq_shared.devices import CPU, Device, parse_device
-from poolq_shared.dtypes import Array
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.inputs import Inputs, host_inputs
+from poolq_shared.checks import whole
+from poolq_shared.config.devices import CPU, Device, parse_device
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.placement import streams_on
 from poolq_shared.errors import ParameterMismatch
-from poolq_shared.fields import whole
-from poolq_shared.memory import request_memory
-from poolq_shared.placement import streams_on
-from poolq_shared.plan import Plan, plan_for
-from poolq_shared.pooling import Pooling, require_pooling
+from poolq_shared.host.cores import usable_cores
+from poolq_shared.host.memory import request_memory
+from poolq_shared.host.selection import local_devices
+from poolq_shared.pooling.plan import Plan, plan_for
+from poolq_shared.pooling.pooling import Pooling, require_pooling
 from poolq_shared.profile import Stage
-from poolq_shared.selection import local_devices
-from poolq_shared.tensors import Inputs, host_inputs
 from poolq_shared.tiling.tiles import Supply, Tile
 
 if TYPE_CHECKING:

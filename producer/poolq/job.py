@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
-from poolq.feed import deadline_after
+from poolq.collect.collector import Tracker
+from poolq.collect.outcome_reader import deadline_after
 from poolq.outcome import Outcome
-from poolq.tracker import Tracker
 from poolq_shared.errors import NotAllocated, NotFound, PoolqError, ResultNotReady, error_for
 from poolq_shared.ledger import batches
-from poolq_shared.ledger.server import Unreachable, outages_until
+from poolq_shared.ledger.connection import Unreachable, outages_until
 from poolq_shared.status import StatusCode
 
 _JOB_ID = re.compile(r"([0-9a-f]{16})-([0-9]{1,15})")

@@ -3,6 +3,6 @@
 if __name__ == "__main__":
     import sys
 
-    from poolq_worker.startup import main
+    from poolq_worker.celery_app.startup import main
 
     sys.exit(main())

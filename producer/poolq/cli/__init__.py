@@ -4,15 +4,15 @@ import sys
 
 import click
 
-from poolq.cli.batch_commands import cancel, retry, wait
-from poolq.cli.devices import devices
-from poolq.cli.health import health
-from poolq.cli.metrics import metrics
-from poolq.cli.plan import plan
-from poolq.cli.pooling_commands import run, submit
-from poolq.cli.status import status
-from poolq.cli.terminal import say
-from poolq.cli.worker import worker
+from poolq.cli.commands.batches import cancel, retry, wait
+from poolq.cli.commands.devices import devices
+from poolq.cli.commands.health import health
+from poolq.cli.commands.metrics import metrics
+from poolq.cli.commands.plan import plan
+from poolq.cli.commands.run import run, submit
+from poolq.cli.commands.status import status
+from poolq.cli.commands.worker import worker
+from poolq.cli.display.terminal import say
 from poolq_shared.errors import PoolqError
 
 

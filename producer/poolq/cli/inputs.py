@@ -8,15 +8,16 @@ from typing import Any
 
 import click
 
-from poolq.cli import manifest
+from poolq.cli.manifest import reader as manifest
 from poolq.cli.options import settings_from, together
-from poolq.naming import orders_into, orders_onto, without_clashes
-from poolq.order import Order, blank_order
-from poolq_shared import formats, outputs
-from poolq_shared.access import real_path
+from poolq.submit.output_names import orders_into, orders_onto, without_clashes
+from poolq_shared import formats
 from poolq_shared.errors import NotFound, ParameterMismatch
+from poolq_shared.jobs.arguments import Order, blank_order
 from poolq_shared.limits import MAX_LEVELS
-from poolq_shared.pooling import Pooling
+from poolq_shared.outputs import records as outputs
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.storage.paths import real_path
 
 # A manifest gives each row its own.
 _ANY_POOLING = Pooling("max", 1)

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import click
 
-from poolq.cli.terminal import printable
-from poolq_shared.config import ModelConfig
+from poolq.cli.display.terminal import printable
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import PoolqError
 from poolq_shared.ledger.address import DEFAULT_URL, URL_VARIABLE
-from poolq_shared.pooling import COLORS, INDEX_TYPES, MODES, Pooling
+from poolq_shared.pooling.pooling import COLORS, INDEX_TYPES, MODES, Pooling
 
 F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]

@@ -5,8 +5,8 @@ from urllib.parse import quote
 
 import redis
 
-from poolq.local_fleet import find_redis_server
-from poolq.testing.program import Program
+from poolq.local_fleet.fleet import find_redis_server
+from poolq.local_fleet.processes import Program
 from poolq_shared.errors import NotFound
 from poolq_shared.ledger.address import connection_options
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from poolq.client import Client
-from poolq.testing.program import Program
+from poolq.local_fleet.processes import Program
 
 
 class Worker:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from poolq_shared.boxes import Shape
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import Unsupported
 from poolq_shared.formats.catalog import (
     format_for,
@@ -14,8 +14,8 @@ from poolq_shared.formats.catalog import (
     is_zarr_folder,
     suffix_of,
 )
+from poolq_shared.formats.metadata import Meaning
 from poolq_shared.formats.opening import load, named, open_file, open_path, reading, seekable
-from poolq_shared.meaning import Meaning
 
 __all__ = [
     "check_output",

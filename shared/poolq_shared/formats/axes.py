@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from poolq_shared.meaning import UNNAMED
+from poolq_shared.formats.metadata import UNNAMED
 
 SPATIAL = "ZYX"
 # The places that OME-Zarr has for axes, in the order that it demands.

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from poolq_shared.boxes import Box, Shape, slices
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.arrays.boxes import Box, Shape, slices
+from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import Unsupported
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import (
@@ -20,7 +20,7 @@ from poolq_shared.formats.interface import (
     fitted,
     refuse_bfloat16,
 )
-from poolq_shared.meaning import Meaning
+from poolq_shared.formats.metadata import Meaning
 
 _MAX_SOFT_LINKS = 16  # HDF5's own limit, which ends a loop.
 

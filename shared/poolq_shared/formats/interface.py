@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
-from poolq_shared.boxes import Box, Shape, slices
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.arrays.boxes import Box, Shape, slices
+from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, NotFound, ParameterMismatch, Unsupported
-from poolq_shared.meaning import Meaning
+from poolq_shared.formats.metadata import Meaning
 
 # What an output and its indices are called, in a file that holds several arrays.
 ARRAY_NAMES = ("output", "indices")

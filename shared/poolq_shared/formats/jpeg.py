@@ -8,11 +8,11 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
-from poolq_shared.boxes import Shape
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.formats import picture, raw
 from poolq_shared.formats.interface import Request, Source, require_bytes
-from poolq_shared.meaning import Meaning
+from poolq_shared.formats.metadata import Meaning
 
 _KINDS = (("uint8", 1), ("uint8", 3))
 _LONGEST_SIDE = 65_500  # libjpeg's limit.

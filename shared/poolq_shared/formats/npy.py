@@ -11,8 +11,8 @@ from typing import IO, BinaryIO, NamedTuple
 
 from numpy.lib import format as npy
 
-from poolq_shared.boxes import Box, Shape, slices
-from poolq_shared.dtypes import DTYPES, Array, DType
+from poolq_shared.arrays.boxes import Box, Shape, slices
+from poolq_shared.arrays.dtypes import DTYPES, Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import (
@@ -24,7 +24,7 @@ from poolq_shared.formats.interface import (
     refuse_bfloat16,
     require_bytes,
 )
-from poolq_shared.meaning import Meaning
+from poolq_shared.formats.metadata import Meaning
 
 # NumPy's own limit, checked here before that much is read.
 _MAX_HEADER_BYTES = 10_000

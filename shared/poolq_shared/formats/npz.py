@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, BinaryIO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
-from poolq_shared.boxes import Box, Shape, whole
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.arrays.boxes import Box, Shape, whole
+from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.formats import npy, raw
 from poolq_shared.formats.interface import (
@@ -24,7 +24,7 @@ from poolq_shared.formats.interface import (
     refuse_bfloat16,
     require_bytes,
 )
-from poolq_shared.meaning import Meaning
+from poolq_shared.formats.metadata import Meaning
 
 # A member's local header, which ends with the lengths of the two fields that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats.axes import KINDS, SPATIAL, in_zyx, layout_of
-from poolq_shared.meaning import Meaning, Ruler
+from poolq_shared.formats.metadata import Meaning, Ruler
 
 
 def levels(attributes: dict[str, Any]) -> dict[str, Meaning]:

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from poolq_shared.boxes import Box, whole
-from poolq_shared.dtypes import Array
+from poolq_shared.arrays.boxes import Box, whole
+from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import (
     NetworkNotRead,
     NotAllocated,

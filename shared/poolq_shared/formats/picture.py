@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from poolq_shared.boxes import Shape
-from poolq_shared.dtypes import DTYPES, Array, DType
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.dtypes import DTYPES, Array, DType
 from poolq_shared.errors import Unsupported
 from poolq_shared.formats.interface import Source, decoded_whole
-from poolq_shared.meaning import UNNAMED, Meaning
+from poolq_shared.formats.metadata import UNNAMED, Meaning
 
 
 def source(

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngImageFile
 
-from poolq_shared.boxes import Shape
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import Unsupported
 from poolq_shared.formats import picture, raw
 from poolq_shared.formats.interface import (
@@ -20,7 +20,7 @@ from poolq_shared.formats.interface import (
     missing_extra,
     require_bytes,
 )
-from poolq_shared.meaning import Meaning
+from poolq_shared.formats.metadata import Meaning
 
 _KINDS = (("bool", 1), *((dtype, n) for dtype in ("uint8", "uint16") for n in (1, 2, 3, 4)))
 _LONGEST_SIDE = 2**31 - 1

@@ -9,8 +9,8 @@ from typing import IO
 
 import numpy as np
 
-from poolq_shared.boxes import Box, Shape, cut, shape_of, whole
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.arrays.boxes import Box, Shape, cut, shape_of, whole
+from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead
 
 # Up to here a copy costs less than a map, and holds no descriptor open.

@@ -9,12 +9,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from poolq_shared.boxes import Box, Shape, shape_of, slices
-from poolq_shared.dtypes import DTYPES, Array, DType
+from poolq_shared.arrays.boxes import Box, Shape, shape_of, slices
+from poolq_shared.arrays.dtypes import DTYPES, Array, DType
 from poolq_shared.errors import Unsupported
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import ARRAY_NAMES, Request, Source, choose_key
-from poolq_shared.meaning import Meaning
+from poolq_shared.formats.metadata import Meaning
 
 _DTYPE_NAMES = {
     "BOOL": "bool",

@@ -11,13 +11,14 @@ from typing import Any, BinaryIO
 import numpy as np
 import tifffile
 
-from poolq_shared.boxes import Box, Shape
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.arrays.boxes import Box, Shape
+from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats import tiff_meaning, tiff_pages
+from poolq_shared.formats import tiff_metadata as tiff_meaning
+from poolq_shared.formats import tiff_pages
 from poolq_shared.formats.axes import in_zyx
 from poolq_shared.formats.interface import Request, Source, choose_key, refuse_bfloat16
-from poolq_shared.meaning import UNNAMED, Meaning, Ruler
+from poolq_shared.formats.metadata import UNNAMED, Meaning, Ruler
 
 _DAMAGE = re.compile("corrupted|missing|failed to read|failed to reshape")
 # These kinds of file may name others as parts of themselves, which could lie outside `--allow`.

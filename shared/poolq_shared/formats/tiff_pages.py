@@ -6,12 +6,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from poolq_shared.boxes import Box, Shape, count, shape_of, slices
-from poolq_shared.dtypes import Array
+from poolq_shared.arrays.boxes import Box, Shape, count, shape_of, slices
+from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import Source, decoded_whole, require_bytes
-from poolq_shared.meaning import Meaning
+from poolq_shared.formats.metadata import Meaning
 
 # Far beyond what a blank image reaches with the best of TIFF's compressions.
 _MAX_RATIO = 2**18

@@ -10,8 +10,8 @@ import numpy as np
 import zarr
 from zarr.codecs import BloscCodec
 
-from poolq_shared.boxes import Box, Shape, shape_of, slices
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.arrays.boxes import Box, Shape, shape_of, slices
+from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats import axes, ome, raw, zarr_tree
 from poolq_shared.formats.interface import (
@@ -23,8 +23,8 @@ from poolq_shared.formats.interface import (
     pickled,
     refuse_bfloat16,
 )
+from poolq_shared.formats.metadata import Meaning
 from poolq_shared.formats.zarr_store import Folder
-from poolq_shared.meaning import Meaning
 
 # Small enough for a viewer to fetch, and large enough to hide the cost of a file.
 _CHUNK_BYTES = 2 << 20

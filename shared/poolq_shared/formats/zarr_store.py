@@ -11,8 +11,8 @@ from pathlib import Path
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from poolq_shared.access import is_allowed
 from poolq_shared.errors import NetworkNotRead, OutOfBounds
+from poolq_shared.storage.paths import is_allowed
 
 _Requests = Iterable[tuple[str, ByteRequest | None]]
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from poolq_shared.errors import NetworkNotRead, NotFound
 from poolq_shared.formats import ome
 from poolq_shared.formats.interface import choose_key
+from poolq_shared.formats.metadata import Meaning
 from poolq_shared.formats.zarr_store import Folder
-from poolq_shared.meaning import Meaning
 
 
 class _Node(NamedTuple):

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from poolq_shared.dtypes import Array
-from poolq_shared.ledger.server import Full, Server
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.ledger.connection import Full, Server
 from poolq_shared.ledger.stores import to_fields, writes
 from poolq_shared.ledger.tally import tally_of
-from poolq_shared.messages import Report, Result, encode
 from poolq_shared.profile import Stage, Stopwatch
 from poolq_shared.status import StatusCode
+from poolq_shared.wire.messages import Report, Result, encode
 
 # base.lua's retention. It only matters if this process dies before its commit.
 _ORPHAN_SECONDS = 24 * 3600

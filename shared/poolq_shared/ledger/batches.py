@@ -4,10 +4,10 @@ import secrets
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+from poolq_shared.config.routing import start_a_worker
 from poolq_shared.errors import InferNotStarted, NotFound, PoolqError, ResultNotReady
-from poolq_shared.ledger.server import Server
-from poolq_shared.messages import Report, check_format, decode_report
-from poolq_shared.routing import start_a_worker
+from poolq_shared.ledger.connection import Server
+from poolq_shared.wire.messages import Report, check_format, decode_report
 
 # Requests that one script cancels, so that Redis is never held for long.
 _CANCEL_STEP = 100

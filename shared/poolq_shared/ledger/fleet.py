@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from poolq_shared.ledger.server import Server
+from poolq_shared.ledger.connection import Server
 
 # A worker that is silent for this many seconds loses its requests.
 DEFAULT_LEASE = 5.0

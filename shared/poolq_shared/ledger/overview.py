@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from poolq_shared.ledger.server import Server
+from poolq_shared.ledger.connection import Server
 from poolq_shared.profile import STAGES
 from poolq_shared.status import StatusCode
 

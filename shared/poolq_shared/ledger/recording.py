@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from poolq_shared.config import ModelConfig
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.routing import route_of
 from poolq_shared.errors import InferCancelled, NotFound, RequestBusy
-from poolq_shared.ledger.server import Full, Server, script_id
+from poolq_shared.ledger.connection import Full, Server, script_id
 from poolq_shared.ledger.stores import Field, writes
 from poolq_shared.ledger.tally import tally_of
-from poolq_shared.messages import Report, Result, Tiling, encode
-from poolq_shared.routing import route_of
 from poolq_shared.status import StatusCode
+from poolq_shared.wire.messages import Report, Result, Tiling, encode
 
 # A request this small is reserved, stored and recorded in one round trip. If there turns out to be
 # no room, its bytes are dropped again.

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from poolq_shared import segments
-from poolq_shared.dtypes import DTYPES, Array
+from poolq_shared.arrays.dtypes import DTYPES, Array
 from poolq_shared.errors import NetworkNotRead, NotAllocated, PoolqError
-from poolq_shared.ledger.server import Command, Server
-from poolq_shared.messages import Tensor
+from poolq_shared.host import shared_memory as segments
+from poolq_shared.ledger.connection import Command, Server
+from poolq_shared.wire.messages import Tensor
 
 # Just under a size class of Redis's allocator, which a full megabyte and its header would pass.
 CHUNK = 2**20 - 64

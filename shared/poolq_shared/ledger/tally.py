@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from poolq_shared.messages import Report
+from poolq_shared.wire.messages import Report
 
 
 def tally_of(report: Report) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from poolq_shared.ledger.attempts import Attempt
 from poolq_shared.ledger.batches import Entry, read_entries
-from poolq_shared.ledger.server import Server
+from poolq_shared.ledger.connection import Server
 
 
 class Count(NamedTuple):

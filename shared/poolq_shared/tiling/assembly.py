@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from poolq_shared import boxes
-from poolq_shared.boxes import Box
-from poolq_shared.dtypes import Array
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.boxes import Box
+from poolq_shared.arrays.dtypes import Array
 from poolq_shared.tiling.blueprint import Step
 from poolq_shared.tiling.merging import Partial, merge
 from poolq_shared.tiling.tiles import Tile, tiles_of

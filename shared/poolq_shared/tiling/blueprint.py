@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from poolq_shared import boxes
-from poolq_shared.boxes import Shape
-from poolq_shared.dtypes import DTYPES, NAMES, DType
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.dtypes import DTYPES, NAMES, DType
 from poolq_shared.errors import OutOfBounds, ParameterMismatch, PoolqError
 from poolq_shared.limits import MAX_FILE_BYTES, MAX_LEVELS
-from poolq_shared.plan import Plan, plan
-from poolq_shared.pooling import Pooling, pooling_to_dict
+from poolq_shared.pooling.plan import Plan, plan
+from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
 from poolq_shared.tiling.sizing import choose_grid, chunks_for
 from poolq_shared.tiling.tiles import Grid, tiles_of
 

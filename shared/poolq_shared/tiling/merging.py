@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from poolq_shared.boxes import Box
-from poolq_shared.dtypes import Array, is_float
-from poolq_shared.plan import Plan
-from poolq_shared.pooling import SELECTIONS
+from poolq_shared.arrays.boxes import Box
+from poolq_shared.arrays.dtypes import Array, is_float
+from poolq_shared.pooling.plan import Plan
+from poolq_shared.pooling.pooling import SELECTIONS
 
 Partial = Sequence[Array]
 

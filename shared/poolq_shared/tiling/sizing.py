@@ -4,9 +4,9 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from poolq_shared.boxes import Shape
+from poolq_shared.arrays.boxes import Shape
 from poolq_shared.errors import NotAllocated
-from poolq_shared.plan import Plan
+from poolq_shared.pooling.plan import Plan
 from poolq_shared.tiling.tiles import Grid, dilations, uncut_axes
 
 # A request's fixed cost is small beside this much work, and a gigabyte still spreads over a fleet.

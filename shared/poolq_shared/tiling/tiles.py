@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from poolq_shared import boxes
-from poolq_shared.boxes import Box, Shape
-from poolq_shared.color import FRAMES
-from poolq_shared.dtypes import Array
-from poolq_shared.plan import Plan
-from poolq_shared.tensors import Inputs
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.boxes import Box, Shape
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.pooling.color import FRAMES
+from poolq_shared.pooling.plan import Plan
 
 
 class Grid(msgspec.Struct, frozen=True, array_like=True):

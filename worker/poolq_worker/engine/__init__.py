@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from poolq_shared.devices import CUPY_FIX, Device
+from poolq_shared.config.devices import CUPY_FIX, Device
 from poolq_shared.errors import NetworkNotLoaded, PoolqError
 from poolq_worker.engine.host import HostEngine
 from poolq_worker.engine.interface import Engine, Tuning

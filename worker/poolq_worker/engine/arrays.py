@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from poolq_shared.dtypes import DTYPES, DType
-from poolq_shared.plan import Plan
-from poolq_shared.tensors import Inputs
+from poolq_shared.arrays.dtypes import DTYPES, DType
+from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.pooling.plan import Plan
 from poolq_worker.engine import recycling
 from poolq_worker.engine.backend import Backend, Operands
 from poolq_worker.engine.color import as_rgb

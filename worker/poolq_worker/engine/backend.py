@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
 
 STRAY_INDEX = (
     "an index lies outside its window; give the indices of the same pooling, in the same index_mode"

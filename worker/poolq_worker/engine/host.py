@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from poolq_shared.dtypes import Array
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.errors import NotAllocated
-from poolq_shared.plan import Plan
+from poolq_shared.pooling.plan import Plan
 from poolq_shared.profile import Stage, StageStatus, Stopwatch
-from poolq_shared.tensors import Inputs
 from poolq_worker.engine.arrays import Pooled, pool_arrays
 from poolq_worker.engine.cpu import CpuBackend
 from poolq_worker.engine.interface import Profiled, Tuning

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from poolq_shared.errors import OutOfBounds
-from poolq_shared.plan import Plan
+from poolq_shared.pooling.plan import Plan
 from poolq_worker.engine.backend import STRAY_INDEX
 
 

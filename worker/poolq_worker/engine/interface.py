@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from poolq_shared.dtypes import Array
-from poolq_shared.plan import Plan
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.pooling.plan import Plan
 from poolq_shared.profile import Stage
-from poolq_shared.tensors import Inputs
 
 
 class Tuning(NamedTuple):

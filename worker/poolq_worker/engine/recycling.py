@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from poolq_shared.dtypes import Array, DType
+from poolq_shared.arrays.dtypes import Array, DType
 
 # The allocator reuses smaller blocks itself, and larger ones are too much to hold on to.
 _SIZES = range(2**20, 2**26 + 1)

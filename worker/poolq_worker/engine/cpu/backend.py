@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from poolq_shared.dtypes import DTYPES, Array
+from poolq_shared.arrays.dtypes import DTYPES, Array
 from poolq_shared.errors import OutOfBounds, not_one_of
-from poolq_shared.problem import Problem
-from poolq_shared.threads import split
+from poolq_shared.host.threads import split
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.backend import STRAY_INDEX, Operands
 from poolq_worker.engine.cpu.choose import choose
 from poolq_worker.engine.cpu.kernels import LazyKernel, kernel_for

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from poolq_worker.engine.cpu.codegen.values import Value
+    from poolq_worker.engine.cpu.values import Value
 
 TYPES = ("float16", "bfloat16")
 

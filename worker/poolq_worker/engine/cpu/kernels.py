@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from functools import cache
 
-from poolq_shared.dtypes import Array
+from poolq_shared.arrays.dtypes import Array
 from poolq_worker.engine.cpu.spec import Spec
 
 # Takes the operands, the table of sizes, scratch memory and a range of its units of work, and

@@ -2,7 +2,7 @@
 
 import math
 
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.cpu.reducers.base import Reducer
 from poolq_worker.engine.cpu.spec import BAND_SLACK, SLACK, Spec
 from poolq_worker.engine.recycling import CACHE_LINE

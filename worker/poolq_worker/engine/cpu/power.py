@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from poolq_worker.engine.cpu.codegen.values import Value
+    from poolq_worker.engine.cpu.values import Value
 
 # Up to here, squaring and multiplying takes fewer steps than a logarithm and an exponential.
 _LARGEST_WHOLE = 1024

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from poolq_shared.geometry import Axis
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.windows import Axis
 
 _UNIT = Axis()
 

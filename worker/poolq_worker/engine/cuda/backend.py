@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import cupy
 
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.backend import Operands
 from poolq_worker.engine.cuda.launch import Launch
 from poolq_worker.engine.cuda.recipe import Target

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import is_weighted, reducer_for
 from poolq_worker.engine.cuda.reshaping import FLAT_CHANNELS, with_rows

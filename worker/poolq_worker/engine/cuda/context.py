@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from poolq_shared.dtypes import NAMES, Array, DType
-from poolq_shared.problem import Problem
+from poolq_shared.arrays.dtypes import NAMES, Array, DType
+from poolq_shared.pooling.problem import Problem
 
 # Beyond these, no result changes, and within them a power's exponent stays a normal double.
 _LOWEST_P, _HIGHEST_P = 1e-30, 1e30

@@ -9,10 +9,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from poolq_shared.dtypes import Array
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.errors import NetworkNotLoaded, NotAllocated, OutOfBounds
-from poolq_shared.plan import Plan
-from poolq_shared.tensors import Inputs
+from poolq_shared.pooling.plan import Plan
 from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.cuda.backend import CudaBackend
 from poolq_worker.engine.cuda.transfer import pool_in_parts

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from poolq_shared.geometry import Axis
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.windows import Axis
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import float_bits
 from poolq_worker.engine.cuda.reshaping import FLAT_CHANNELS, flattened, with_rows

@@ -2,7 +2,7 @@
 
 import math
 
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.sizes import WARP, Divisor, divide_up, is_even, most_inside
 

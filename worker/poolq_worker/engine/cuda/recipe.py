@@ -5,8 +5,8 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from poolq_shared.dtypes import Array, DType
-from poolq_shared.problem import Problem
+from poolq_shared.arrays.dtypes import Array, DType
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.cuda.context import context_constants, write_settings
 from poolq_worker.engine.cuda.sizes import Divisor, write_sizes
 

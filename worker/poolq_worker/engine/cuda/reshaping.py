@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from poolq_shared.geometry import Axis
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.windows import Axis
 from poolq_worker.engine.cuda.sizes import is_even
 
 # Up to this many channels, one thread takes them all, and packs run across elements.

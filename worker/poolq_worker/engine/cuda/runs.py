@@ -1,7 +1,7 @@
 """The strategy for short windows that lie end to end in memory: kernels/runs.cu."""
 
-from poolq_shared.geometry import Axis
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.windows import Axis
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import reducer_for
 from poolq_worker.engine.cuda.reshaping import flattened

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from poolq_shared.dtypes import Array
-from poolq_shared.geometry import Axis
-from poolq_shared.problem import Problem
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.windows import Axis
 
 WARP = 32
 # Half of int32's range, which leaves room for the threads and taps that overshoot the last one.

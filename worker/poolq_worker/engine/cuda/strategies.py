@@ -2,7 +2,7 @@
 
 import math
 
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.cuda import columns, gradients, labels, runs, teams, tiles
 from poolq_worker.engine.cuda.recipe import Recipe, Target
 from poolq_worker.engine.cuda.reshaping import as_forward

@@ -5,7 +5,7 @@
 
 import math
 
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import reducer_for
 from poolq_worker.engine.cuda.reshaping import flattened

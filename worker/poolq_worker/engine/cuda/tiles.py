@@ -2,8 +2,8 @@
 
 import math
 
-from poolq_shared.geometry import Axis
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.windows import Axis
 from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
 from poolq_worker.engine.cuda.reducers import is_weighted, reducer_for
 from poolq_worker.engine.cuda.sizes import Divisor, axis_constants, divide_up, is_even

@@ -10,10 +10,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from poolq_shared.dtypes import Array, native
-from poolq_shared.plan import Plan, is_divisible, resized
+from poolq_shared.arrays.dtypes import Array, native
+from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.pooling.plan import Plan, is_divisible, resized
 from poolq_shared.profile import Stage, StageStatus
-from poolq_shared.tensors import Inputs
 from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.backend import Backend
 from poolq_worker.engine.interface import Profiled, Tuning

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from poolq_shared.dtypes import DTYPES, Array
-from poolq_shared.problem import Problem
+from poolq_shared.arrays.dtypes import DTYPES, Array
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.backend import Operands
 from poolq_worker.engine.numpy import folded, gathered
 from poolq_worker.engine.numpy.backward import backward

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from poolq_shared.dtypes import Array
+from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import OutOfBounds
-from poolq_shared.problem import Problem
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.backend import STRAY_INDEX
 from poolq_worker.engine.numpy.folded import divisors
 from poolq_worker.engine.numpy.folding import unfold

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from poolq_shared.dtypes import DTYPES, Array, DType, is_float
-from poolq_shared.problem import Problem
+from poolq_shared.arrays.dtypes import DTYPES, Array, DType, is_float
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.numpy.folding import fold
 
 _FLOAT64, _INT64 = DTYPES["float64"], DTYPES["int64"]

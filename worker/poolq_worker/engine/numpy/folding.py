@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from poolq_shared.dtypes import Array, DType
-from poolq_shared.geometry import Axis
+from poolq_shared.arrays.dtypes import Array, DType
+from poolq_shared.pooling.windows import Axis
 
 # Longer windows are reduced one by one: NumPy then sums pairwise, so a long sum does not drift.
 _MOST_TAPS = 256

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from poolq_shared.dtypes import Array, is_float
-from poolq_shared.problem import Problem
+from poolq_shared.arrays.dtypes import Array, is_float
+from poolq_shared.pooling.problem import Problem
 
 _GEM_FLOOR = 1e-6
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from poolq_shared.dtypes import Array
-from poolq_shared.problem import Problem
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.pooling.problem import Problem
 
 # Elements that are gathered at once, unless one window has more.
 _SLAB = 2**18

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from poolq_shared import boxes
-from poolq_shared.dtypes import Array
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.errors import NotAllocated
-from poolq_shared.plan import Plan, plan_for
-from poolq_shared.pooling import Pooling
+from poolq_shared.pooling.plan import Plan, plan_for
+from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.profile import Stage, Stopwatch, totals
-from poolq_shared.tensors import Inputs
 from poolq_shared.tiling.assembly import MemoryAssembly
 from poolq_shared.tiling.blueprint import Step
 from poolq_shared.tiling.merging import joined

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from poolq_shared import boxes
-from poolq_shared.boxes import Box
-from poolq_shared.dtypes import Array
-from poolq_shared.geometry import Axis
-from poolq_shared.plan import Plan
-from poolq_shared.tensors import Inputs
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.boxes import Box
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.pooling.plan import Plan
+from poolq_shared.pooling.windows import Axis
 from poolq_worker.engine.tiles.forward import Run
 from poolq_worker.engine.tiles.positions import Coordinates, along, coordinates_of
 

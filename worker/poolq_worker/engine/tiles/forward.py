@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from poolq_shared import boxes
-from poolq_shared.boxes import Box
-from poolq_shared.dtypes import Array
-from poolq_shared.geometry import Axis
-from poolq_shared.plan import Plan
-from poolq_shared.pooling import Pooling
-from poolq_shared.tensors import Inputs
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.boxes import Box
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.pooling.plan import Plan
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.pooling.windows import Axis
 from poolq_shared.tiling.tiles import Supply, span_of
 from poolq_worker.engine.color import as_rgb
 from poolq_worker.engine.tiles.positions import to_whole

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from poolq_shared import boxes
-from poolq_shared.boxes import Box
-from poolq_shared.dtypes import Array, is_float
-from poolq_shared.plan import Plan
-from poolq_shared.pooling import DEFAULT_P, SELECTIONS, Pooling
-from poolq_shared.tensors import Inputs
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.boxes import Box
+from poolq_shared.arrays.dtypes import Array, is_float
+from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.pooling.plan import Plan
+from poolq_shared.pooling.pooling import DEFAULT_P, SELECTIONS, Pooling
 from poolq_shared.tiling.tiles import dilations
 from poolq_worker.engine.tiles.forward import Run
 from poolq_worker.engine.tiles.positions import to_whole

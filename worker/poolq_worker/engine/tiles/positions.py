@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from poolq_shared import boxes
-from poolq_shared.boxes import Box
-from poolq_shared.dtypes import Array
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.boxes import Box
+from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import OutOfBounds
-from poolq_shared.plan import Plan
+from poolq_shared.pooling.plan import Plan
 from poolq_worker.engine.backend import STRAY_INDEX
 
 Coordinates = dict[int, Array]  # In the whole input, for each pooled axis.

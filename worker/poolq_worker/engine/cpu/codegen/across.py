@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from poolq_worker.engine.cpu.codegen.values import State, Value
+from poolq_worker.engine.cpu.values import State, Value
 
 Step = Callable[[State, State], State]
 

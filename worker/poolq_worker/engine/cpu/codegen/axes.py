@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from poolq_worker.engine.cpu.codegen.memory import Memory
-from poolq_worker.engine.cpu.codegen.values import Value
 from poolq_worker.engine.cpu.spec import AXIS_FIELDS, AxisSpec
+from poolq_worker.engine.cpu.values import Value
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from functools import reduce
 
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
 from poolq_worker.engine.cpu.codegen.memory import Memory
-from poolq_worker.engine.cpu.codegen.values import State, Value
 from poolq_worker.engine.cpu.spec import BAND_SLACK
+from poolq_worker.engine.cpu.values import State, Value
 
 # What another pass costs, in taps: its store and its loop.
 _PASS_TAPS = 2

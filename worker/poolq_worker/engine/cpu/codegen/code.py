@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core.cgutils import alloca_once
 
-from poolq_worker.engine.cpu.codegen.values import State, Value, llvm_type
+from poolq_worker.engine.cpu.values import State, Value, llvm_type
 
 
 class Code:

@@ -20,9 +20,9 @@ from poolq_worker.engine.cpu.codegen import (
 from poolq_worker.engine.cpu.codegen.code import Code
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
 from poolq_worker.engine.cpu.codegen.memory import Memory
-from poolq_worker.engine.cpu.codegen.values import Value
 from poolq_worker.engine.cpu.reducers.base import stored_as
 from poolq_worker.engine.cpu.spec import Spec
+from poolq_worker.engine.cpu.values import Value
 
 # Emits the code for a range of units of work.
 Strategy = Callable[[Kernel, Value, Value], None]

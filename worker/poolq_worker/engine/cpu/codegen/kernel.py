@@ -8,9 +8,9 @@ from functools import partial, reduce
 from poolq_worker.engine.cpu.codegen.axes import Axis, Taps, Window
 from poolq_worker.engine.cpu.codegen.code import Code, Variable
 from poolq_worker.engine.cpu.codegen.memory import Memory
-from poolq_worker.engine.cpu.codegen.values import State, Value, bits
 from poolq_worker.engine.cpu.reducers.base import Reducer
 from poolq_worker.engine.cpu.spec import AXIS_FIELDS, OVERFLOWED, Spec
+from poolq_worker.engine.cpu.values import State, Value, bits
 
 # A processor still follows shorter pieces as one stream.
 _SHORTEST_PIECE_BYTES = 384

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from poolq_worker.engine.cpu.codegen.axes import Window
 from poolq_worker.engine.cpu.codegen.kernel import Kernel
 from poolq_worker.engine.cpu.codegen.memory import Memory, stack_array
-from poolq_worker.engine.cpu.codegen.values import Value
 from poolq_worker.engine.cpu.spec import STRAYED
+from poolq_worker.engine.cpu.values import Value
 
 # Indices are 64 bits wide once decoded.
 _LANES = 8

@@ -5,8 +5,8 @@ from dataclasses import replace
 from poolq_worker.engine.cpu.codegen.code import Variable
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
 from poolq_worker.engine.cpu.codegen.taps import Tap, batches
-from poolq_worker.engine.cpu.codegen.values import bits
 from poolq_worker.engine.cpu.reducers.extremes import Extreme
+from poolq_worker.engine.cpu.values import bits
 
 
 def emit(kernel: Kernel, row: Row) -> None:

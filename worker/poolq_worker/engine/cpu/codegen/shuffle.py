@@ -7,7 +7,7 @@ leaving the registers.
 from poolq_worker.engine.cpu.codegen.across import Across, Step
 from poolq_worker.engine.cpu.codegen.code import Variable
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
-from poolq_worker.engine.cpu.codegen.values import State
+from poolq_worker.engine.cpu.values import State
 
 
 def emit(kernel: Kernel, row: Row) -> None:

@@ -5,8 +5,8 @@ The gradient's rows whose windows cover it are summed into `shares`, which is th
 
 from poolq_worker.engine.cpu.codegen.kernel import Kernel
 from poolq_worker.engine.cpu.codegen.memory import Memory
-from poolq_worker.engine.cpu.codegen.values import Value
 from poolq_worker.engine.cpu.spec import SLACK
+from poolq_worker.engine.cpu.values import Value
 
 
 def emit(kernel: Kernel, begin: Value, end: Value) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from poolq_worker.engine.cpu.codegen.across import Across
 from poolq_worker.engine.cpu.codegen.axes import Axis, Window
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
-from poolq_worker.engine.cpu.codegen.values import Value
+from poolq_worker.engine.cpu.values import Value
 
 
 class Tap(NamedTuple):

@@ -11,11 +11,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from poolq_shared.dtypes import FLOATS
+from poolq_shared.arrays.dtypes import FLOATS
 from poolq_worker.engine.cpu import halves
 
 if TYPE_CHECKING:
-    from poolq_worker.engine.cpu.codegen.values import State, Value
+    from poolq_worker.engine.cpu.values import State, Value
 
 # The most additions in a row whose worst rounding error is within the promised 1e-5 and 1e-12.
 FLOAT32_CHAIN = 128

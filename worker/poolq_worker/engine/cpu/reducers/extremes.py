@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from poolq_shared.dtypes import NAMES
-from poolq_shared.problem import Problem
+from poolq_shared.arrays.dtypes import NAMES
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.cpu import halves
 from poolq_worker.engine.cpu.reducers.base import Reducer, stored_as
 
 if TYPE_CHECKING:
-    from poolq_worker.engine.cpu.codegen.values import State, Value
+    from poolq_worker.engine.cpu.values import State, Value
 
 
 # The bit patterns of either sign that are NaN.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from poolq_worker.engine.cpu.reducers.base import Reducer
 
 if TYPE_CHECKING:
-    from poolq_worker.engine.cpu.codegen.values import State, Value
+    from poolq_worker.engine.cpu.values import State, Value
 
 
 @dataclass(frozen=True, kw_only=True)

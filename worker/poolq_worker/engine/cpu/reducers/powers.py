@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from poolq_shared.dtypes import FLOATS, NAMES
-from poolq_shared.problem import Problem
+from poolq_shared.arrays.dtypes import FLOATS, NAMES
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.cpu.power import power
 from poolq_worker.engine.cpu.reducers.base import FLOAT32_CHAIN, FLOAT64_CHAIN, Reducer
 
 if TYPE_CHECKING:
-    from poolq_worker.engine.cpu.codegen.values import State, Value
+    from poolq_worker.engine.cpu.values import State, Value
 
 _GEM_FLOOR = 1e-6
 

@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from poolq_shared.dtypes import DTYPES, NAMES, is_float
-from poolq_shared.problem import Problem
+from poolq_shared.arrays.dtypes import DTYPES, NAMES, is_float
+from poolq_shared.pooling.problem import Problem
 from poolq_worker.engine.cpu.reducers.base import FLOAT32_CHAIN, FLOAT64_CHAIN, Reducer
 
 if TYPE_CHECKING:
-    from poolq_worker.engine.cpu.codegen.values import State, Value
+    from poolq_worker.engine.cpu.values import State, Value
 
 # Larger powers of two are divided at run time, so that they share one kernel.
 _LARGEST_CONSTANT_DIVISOR = 64

@@ -1,0 +1,140 @@
+"""`poolq plan`."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from poolq.cli import options
+from poolq.cli.display.terminal import human_bytes, say, table
+from poolq.cli.inputs import input_options, read_orders
+from poolq.client import connect
+from poolq.submit.packing import Packer
+from poolq.submit.routes import blueprint_for, direct_route
+from poolq.submit.worker_view import least_memory
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.routing import able_devices
+from poolq_shared.errors import PoolqError, Unsupported
+from poolq_shared.host.cores import slots_and_threads, usable_cores
+from poolq_shared.host.memory import request_memory
+from poolq_shared.host.selection import usable_devices
+from poolq_shared.jobs.arguments import Order
+from poolq_shared.jobs.prepare import Checked, opened
+from poolq_shared.ledger.address import URL_VARIABLE
+from poolq_shared.ledger.fleet import Worker
+
+_ROWS_SHOWN = 20
+
+
+@click.command()
+@input_options
+@options.pooling_options
+@options.config_options
+@options.redis_option
+@options.json_option
+def plan(redis: str | None, as_json: bool, **flags: Any) -> int:
+    """Say what a run would do, from the files' headers alone.
+
+    The devices are those of the live workers if a Redis is named, and otherwise this host's.
+    """
+    config = options.config_from(flags)
+    with options.as_usage_error():
+        orders = read_orders(flags)
+    fleet = _fleet(redis)
+    devices = able_devices(config, (each.device for each in fleet))
+    able = [each for each in fleet if each.device in devices]
+    previews = [_preview(order) for order in orders]
+    jobs = [_describe(*pair) for pair in zip(orders, previews, strict=True)]
+    totals = {
+        name: sum(job.get(name, 0) for job in jobs) for name in ("input_bytes", "output_bytes")
+    }
+    requests = _count_requests(previews, config, able)
+    if as_json:
+        print(json.dumps({"jobs": jobs, **totals, "requests": requests, "devices": devices}))
+    else:
+        _print_jobs(jobs)
+        read, written = map(human_bytes, totals.values())
+        print(f"Jobs: {len(jobs)}; requests: {requests}; input: {read}; output: {written}")
+        print(f"Devices: {', '.join(devices) or f'none serves {config.device}'}")
+    return int(any("error" in job for job in jobs))
+
+
+def _fleet(redis: str | None) -> list[Worker]:
+    if redis or os.environ.get(URL_VARIABLE):
+        with connect(redis) as client:
+            return client.workers()
+    slots = {d: slots_and_threads(d.kind, usable_cores(), 0, 0)[0] for d in usable_devices()}
+    return [Worker("", str(d), 0, n, 0, ("/",), request_memory(d, n)) for d, n in slots.items()]
+
+
+def _preview(order: Order) -> Checked | PoolqError:
+    try:
+        with opened(order, check_output=False) as job:
+            return job
+    except PoolqError as error:
+        return error
+
+
+def _describe(order: Order, found: Checked | PoolqError) -> dict[str, Any]:
+    if isinstance(found, PoolqError):
+        return {"input": str(order.x), "error": str(found)}
+    first, last, shape = found.plans[0], found.plans[-1], found.source.shape
+    try:
+        key = found.pooling.network_config(shape, first.problem.dtype)
+    except Unsupported:
+        key = None
+    return {
+        "input": str(order.x),
+        "shape": shape,
+        "dtype": first.problem.dtype.name,
+        "output_shape": last.output_shape,
+        "output_dtype": last.problem.out_dtype.name,
+        "input_bytes": found.input_bytes,
+        "output_bytes": sum(each.output_bytes for each in found.plans),
+        "miopen_key": key,
+    }
+
+
+def _count_requests(
+    previews: Sequence[Checked | PoolqError], config: ModelConfig, workers: Sequence[Worker]
+) -> int:
+    """Takes it that the workers can write the outputs, and counts tiles as for `.npy`."""
+    packer, requests, settings = Packer(len(previews), sum(w.slots for w in workers)), 0, None
+    memory = least_memory(workers)
+    for job in previews:
+        if not isinstance(job, Checked):
+            continue
+        if (route := direct_route(job, memory)).memory:
+            requests += sum(step.tile_count for step in blueprint_for(job, route).steps())
+            continue
+        if (job.pooling, job.order.config) != settings:
+            settings = job.pooling, job.order.config
+            packer.reset()
+        requests += not packer.jobs
+        if packer.add(job.order.config or config, 0, job.plans[0].output_bytes, job.input_bytes):
+            packer.reset()
+    return requests
+
+
+def _print_jobs(jobs: Sequence[dict[str, Any]]) -> None:
+    def tensor(shape: Sequence[int], dtype: str) -> str:
+        return f"{'x'.join(map(str, shape))} {dtype}"
+
+    rows = [
+        (
+            job["input"],
+            tensor(job["shape"], job["dtype"]),
+            tensor(job["output_shape"], job["output_dtype"]),
+            job["miopen_key"] or "",
+        )
+        for job in jobs
+        if "error" not in job
+    ]
+    print(table(("File", "Input", "Output", "MIOpen key"), rows[:_ROWS_SHOWN]))
+    if len(rows) > _ROWS_SHOWN:
+        print(f"... and {len(rows) - _ROWS_SHOWN} more, which --json lists")
+    for job in jobs:
+        if "error" in job:
+            say(job["error"])

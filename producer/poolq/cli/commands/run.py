@@ -1,0 +1,129 @@
+"""`poolq run` and `poolq submit`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from poolq.cli import options
+from poolq.cli.display.summary import announce, summarize
+from poolq.cli.display.terminal import say
+from poolq.cli.inputs import input_options, read_orders, with_outputs
+from poolq.cli.manifest import report
+from poolq.command_client import run_detached, run_queued
+from poolq.direct_files import run_direct
+from poolq.local_fleet.fleet import find_redis_server, local
+from poolq.outcome import Outcome
+from poolq_shared import formats
+from poolq_shared.config.model_config import ModelConfig, config_to_dict
+from poolq_shared.errors import ParameterMismatch, PoolqError
+from poolq_shared.host.cores import slots_and_threads, usable_cores
+from poolq_shared.host.selection import local_devices
+from poolq_shared.jobs.arguments import Order
+from poolq_shared.jobs.prepare import opened
+from poolq_shared.ledger.address import resolve_url
+from poolq_shared.outputs.stack import ids_path
+from poolq_shared.storage.paths import real_path
+from poolq_shared.tiling.sizing import TILE_BYTES
+
+_DIRECT_SETTINGS = {"device", "num_threads", "num_streams"}
+
+_job_options = options.together(
+    input_options,
+    click.option("-o", "--out", help="A file for one input or for --stack, or a folder."),
+    click.option("--stack", is_flag=True, help="Write one matrix, with a row for each input."),
+    click.option("--overwrite", is_flag=True, help="Replace outputs that poolq did not write."),
+    click.option(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="List each job's status in a .csv or .jsonl, which --manifest reads back.",
+    ),
+    options.pooling_options,
+    options.config_options,
+    click.option("--profile", is_flag=True, help="Show where the time went, stage by stage."),
+    options.json_option,
+)
+
+
+@click.command()
+@_job_options
+@click.option("--direct", is_flag=True, help="Pool in this process, with no queue.")
+def run(direct: bool, **flags: Any) -> int:
+    """Pool files on this host, through a private Redis and workers.
+
+    INPUTS are files, folders or quoted patterns. Run it again to do only what is missing.
+    """
+    orders, config = _read_flags(flags)
+    configs = dict.fromkeys(order.config or config for order in orders)
+    devices = list(dict.fromkeys(device for each in configs for device in local_devices(each)))
+    if not direct and find_redis_server() is None:
+        say("No Redis 7 or later is installed, so this runs direct, with no queue.")
+        direct = True
+    if direct:
+        given = {name for each in configs for name in config_to_dict(each)}
+        if unused := sorted(given - _DIRECT_SETTINGS):
+            say(f"With no queue, these settings do nothing: {', '.join(unused)}.")
+        return _conclude(flags, orders, config, None, run_direct(orders, config))
+    # Slots that would stay idle are better spent as threads, and need not be started.
+    busy = _most_at_once(orders, config)
+    devices = devices if len(configs) > 1 else devices[:busy]
+    fewest = min(slots_and_threads(device.kind, usable_cores(), 0, 0)[0] for device in devices)
+    with local(map(str, devices), nireq=busy if busy < fewest else 0) as client:
+        batch, outcomes = run_queued(client.url, orders, config)
+    return _conclude(flags, orders, config, batch, outcomes)
+
+
+@click.command()
+@_job_options
+@click.option("--detach", is_flag=True, help="Print the batch's id and exit; see poolq wait.")
+@options.redis_option
+def submit(redis: str | None, detach: bool, **flags: Any) -> int:
+    """Pool files on the workers of a Redis, and wait for them.
+
+    INPUTS are files, folders or quoted patterns. Run it again to do only what is missing.
+    """
+    if detach and (flags["report"] or flags["profile"]):
+        raise click.UsageError("--report and --profile need the outcomes, so not --detach.")
+    orders, config = _read_flags(flags)
+    if detach:
+        return announce(run_detached(resolve_url(redis), orders, config), as_json=flags["as_json"])
+    return _conclude(flags, orders, config, *run_queued(resolve_url(redis), orders, config))
+
+
+def _read_flags(flags: dict[str, Any]) -> tuple[list[Order], ModelConfig]:
+    with options.as_usage_error():
+        orders = with_outputs(read_orders(flags), flags)
+        if (path := flags["report"]) is not None:
+            report.check(path, overwrite=flags["overwrite"])
+            if real_path(path) in {real_path(order.x) for order in orders}:
+                raise ParameterMismatch(f"the report {path} is an input; choose another name")
+    return orders, options.config_from(flags)
+
+
+def _most_at_once(orders: Sequence[Order], config: ModelConfig) -> int:
+    """How many requests can run at once. A large file makes one of each tile."""
+    count = len(orders)
+    for order in orders if count < usable_cores() else ():
+        try:
+            with opened(order) as job:
+                count += job.weight // TILE_BYTES
+        except PoolqError:  # It fails as a job.
+            continue
+    return min(count, config.max_async_requests or count)
+
+
+def _conclude(
+    flags: dict[str, Any],
+    orders: Sequence[Order],
+    config: ModelConfig,
+    batch: str | None,
+    outcomes: Sequence[Outcome],
+) -> int:
+    if flags["report"] is not None:
+        report.write(flags["report"], orders, outcomes, config, stacked=flags["stack"])
+    if flags["stack"] and (stack := next((o.output for o in outcomes if not o.status), None)):
+        with formats.open_path(stack) as matrix:
+            say(f"{stack} has shape {matrix.shape}; {ids_path(stack).name} names its rows.")
+    return summarize(outcomes, batch, as_json=flags["as_json"], profile=flags["profile"])

@@ -1,0 +1,73 @@
+"""`poolq worker`."""
+
+import os
+from typing import Any
+
+import click
+
+from poolq.cli import options
+from poolq_shared.config.devices import parse_device
+from poolq_shared.config.worker_settings import WORKER_COMMAND, WorkerSettings
+from poolq_shared.host.memory import parse_bytes
+from poolq_shared.ledger.address import URL_VARIABLE, resolve_url
+from poolq_shared.ledger.fleet import DEFAULT_LEASE
+
+
+@click.command()
+@click.option("-d", "--device", default="", help="CPU (default), GPU or GPU.1.")
+@click.option(
+    "--match", multiple=True, help="Pick the GPU whose name or UUID holds this. Repeatable."
+)
+@click.option(
+    "--nireq",
+    type=click.IntRange(0, 1024),
+    default=0,
+    help="How many requests run at once. Default: the best for the device.",
+)
+@click.option(
+    "--nthreads",
+    type=click.IntRange(0, 1024),
+    default=0,
+    help="Threads for each request. Default: its share of the cores.",
+)
+@click.option("--cores", default="", metavar="LIST", help="The cores to run on, such as 0-3,8.")
+@click.option(
+    "--affinity",
+    type=click.Choice(["none", "big", "little"]),
+    default="none",
+    help="The kind of core to take first.",
+)
+@click.option(
+    "--memory",
+    type=parse_bytes,
+    metavar="SIZE",
+    help="For all its requests, such as 4GB; larger jobs are tiled. Default: half the host's.",
+)
+@click.option(
+    "--allow",
+    multiple=True,
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="A folder whose files it may read and write itself. Repeatable. Default: none.",
+)
+@click.option(
+    "--lease",
+    type=click.FloatRange(0.2, 3600),
+    default=DEFAULT_LEASE,
+    show_default=True,
+    help="Seconds of silence after which its requests run elsewhere.",
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="Of its log on standard error, which has a line for each request.",
+)
+@options.redis_option
+def worker(redis: str | None, memory: int | None, **flags: Any) -> None:
+    """Run jobs on one device, until SIGTERM or Ctrl-C."""
+    with options.as_usage_error():
+        parse_device(flags["device"] or "CPU")
+    settings = WorkerSettings(**flags, memory=memory or 0)
+    # The worker replaces this process, so signals reach it and no password stays in its arguments.
+    environment = {**os.environ, URL_VARIABLE: resolve_url(redis), **settings.to_environment()}
+    os.execve(WORKER_COMMAND[0], WORKER_COMMAND, environment)

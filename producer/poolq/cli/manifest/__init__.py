@@ -1,0 +1,1 @@
+"""Manifests, which list jobs, and reports, which list how they ended."""

@@ -1,0 +1,110 @@
+"""Writes how each job ended, in a file that is also a manifest of those jobs."""
+
+import csv
+import json
+import math
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+from poolq.cli.display.terminal import printable
+from poolq.cli.manifest import columns, sheet
+from poolq.cli.manifest.cells import protect
+from poolq.outcome import Outcome
+from poolq_shared.config.model_config import ModelConfig, config_to_dict
+from poolq_shared.errors import GeneralError, PoolqError, Unsupported
+from poolq_shared.jobs.arguments import Order, path_of
+from poolq_shared.pooling.pooling import pooling_to_dict
+
+# A spreadsheet rounds longer numbers.
+_EXACT_DIGITS = 15
+
+
+def check(path: Path, *, overwrite: bool) -> None:
+    """Raises now whatever would stop `write` after the work is done."""
+    if path.suffix.lower() not in (".csv", ".jsonl"):
+        raise Unsupported(f"{path}: a report is .csv or .jsonl; use one of these endings")
+    if os.path.isdir(path):
+        raise GeneralError(f"{path} is a folder; choose another name for the report")
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise GeneralError(f"{path} cannot be written: {folder} is not a writable folder")
+    if not overwrite and os.path.lexists(path) and not _is_report(path):
+        raise GeneralError(
+            f"{path} exists and is not a poolq report; choose another name, or allow "
+            "overwrite (--overwrite)"
+        )
+
+
+def write(
+    path: Path,
+    orders: Sequence[Order],
+    outcomes: Sequence[Outcome],
+    config: ModelConfig,
+    *,
+    stacked: bool,
+) -> None:
+    """Writes a row for each order and its outcome. The file appears whole or not at all."""
+    rows = [_row(*job, config, stacked) for job in zip(orders, outcomes, strict=True)]
+    draft = path.with_name(f".poolq-{secrets.token_hex(8)}.partial")
+    as_json = path.suffix.lower() == ".jsonl"
+    try:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            # Without a byte order mark, Excel misreads accents.
+            with draft.open("w", encoding="utf-8" if as_json else "utf-8-sig", newline="") as file:
+                (_write_json if as_json else _write_csv)(file, rows)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise GeneralError(f"{path} cannot be written: {error.strerror or error}") from error
+
+
+def _is_report(path: Path) -> bool:
+    try:
+        first = next(sheet.rows(path), None) if path.is_file() else None
+    except PoolqError:
+        return False
+    return first is not None and set(columns.OUTCOMES) <= set(first.names)
+
+
+def _row(order: Order, outcome: Outcome, config: ModelConfig, stacked: bool) -> dict[str, Any]:
+    source, out = path_of(order.x), None if stacked else path_of(order.out)
+    return {
+        "input": source and str(source),
+        "output": out and str(out),
+        "id": os.fsdecode(order.row.id) if order.row else order.name,
+        "status": outcome.status.name,
+        "message": outcome.message,
+        "worker": outcome.worker,
+        "ran_on": outcome.device,
+        "attempts": outcome.attempts,
+        "key": order.key,
+        "levels": order.levels,
+        **pooling_to_dict(order.pooling),
+        **config_to_dict(order.config or config),
+    }
+
+
+def _write_json(file: TextIO, rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        if not math.isfinite(row.get("nodata", 0)):  # JSON has no such numbers.
+            row["nodata"] = str(row["nodata"])
+        print(json.dumps(row), file=file)
+
+
+def _write_csv(file: TextIO, rows: list[dict[str, Any]]) -> None:
+    writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))
+    writer.writeheader()
+    for row in rows:
+        row["message"] = printable(row["message"])
+        writer.writerow({name: _cell(value) for name, value in row.items() if value is not None})
+
+
+def _cell(value: object) -> str:
+    text = columns.spell(value)
+    is_safe = isinstance(value, int | float) and len(text) <= _EXACT_DIGITS and text[0] != "-"
+    return text if is_safe else protect(text)

@@ -1,0 +1,1 @@
+"""The way out: outcomes are read, and their tensors become arrays, files and stacks."""

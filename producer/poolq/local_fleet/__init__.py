@@ -1,0 +1,1 @@
+"""A private Redis and workers, and the supervisor that ends them."""

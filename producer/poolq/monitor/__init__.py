@@ -1,0 +1,1 @@
+"""Looks at the ledger for an operator, and changes nothing."""

@@ -1,0 +1,85 @@
+"""Submits a batch's failed jobs again, from the inputs that Redis keeps for them."""
+
+import os
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from poolq.collect.collector import Tracker
+from poolq.submit.session import Session
+from poolq.submit.submission import Submission
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.errors import GeneralError, NotAllocated, PoolqError, error_for
+from poolq_shared.jobs.arguments import Order
+from poolq_shared.ledger import batches, stores
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.status import StatusCode
+from poolq_shared.wire.messages import JobSpec, Request, Result, decode_request
+
+
+def resubmit_failed(session: Session, old: Tracker) -> Tracker:
+    server = session.server
+    failed = defaultdict(list)
+    for _, (result, entry) in sorted(old.records.items()):
+        if result.status not in (StatusCode.OK, StatusCode.INFER_CANCELLED):
+            failed[entry.inputs].append(result)
+    joins = batches.noted(server, old.batch, "stacked")
+    if failed and old.is_stack and not joins:
+        raise GeneralError(f"the stack of batch {old.batch} was not written; run all of it again")
+    requests = {}
+    for store, results in failed.items():
+        description, left = batches.kept_for_retry(server, store, [r.index for r in results])
+        results[:] = (result for result in results if result.index in left)
+        if results:
+            requests[store] = decode_request(description)
+    if failed and not requests:
+        later = batches.noted(server, old.batch, "retried")
+        raise NotAllocated(
+            f"the failed jobs of batch {old.batch} were retried already; retry batch {later}"
+            if later
+            else f"the failed inputs of batch {old.batch} have expired; submit them again"
+        )
+
+    config = ModelConfig(**next((request.config for request in requests.values()), {}))
+    submission = Submission(session, config, expected=sum(map(len, failed.values())))
+    with submission.dropped_on_error():
+        for store, request in requests.items():
+            _add_again(session, submission, store, request, failed[store], joins)
+        submission.finish()
+    if requests:
+        batches.note(server, old.batch, "retried", submission.tracker.batch)
+    for store in requests:
+        batches.release(server, store, [result.index for result in failed[store]])
+    return submission.tracker
+
+
+def _add_again(
+    session: Session,
+    submission: Submission,
+    store: str,
+    request: Request,
+    results: list[Result],
+    joins: str,
+) -> None:
+    like = Order(None, Pooling(**request.pooling), config=ModelConfig(**request.config))
+    specs = {spec.index: spec for spec in request.jobs}
+    for result in results:
+        spec = specs[result.index]
+        (arrays,) = stores.read_jobs(session.server, store, [(spec.index, spec.tensors())])
+        order = _order(spec, like, joins)
+        if isinstance(arrays, PoolqError):
+            submission.add_refused(order._replace(x=None), arrays)
+        elif arrays or spec.source:
+            x, mask, indices = spec.inputs(arrays)
+            # A file is read anew, as it may have been put right.
+            submission.add(order._replace(x=order.x or x, mask=mask, indices=indices))
+        else:
+            submission.add_refused(order, error_for(result.status, result.message))
+
+
+def _order(spec: JobSpec, like: Order, joins: str) -> Order:
+    order = like._replace(x=os.fsdecode(spec.source) or None, key=spec.key, levels=spec.levels)
+    if (target := spec.target) is None:
+        return order
+    row = target.row and replace(target.row, joins=joins or target.row.joins)
+    return order._replace(out=target.file, overwrite=target.overwrite, row=row)

@@ -1,0 +1,73 @@
+"""What a producer knows of the workers that may take a batch's jobs."""
+
+import math
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.routing import able_devices
+from poolq_shared.ledger.connection import Server
+from poolq_shared.ledger.fleet import Worker, live_workers
+from poolq_shared.outputs.records import HIDDEN
+from poolq_shared.storage.paths import is_allowed, real_path
+
+# Taken for granted while no worker is live. One with less cuts what it gets for itself.
+_UNKNOWN_MEMORY = 2**30
+# Workers join and leave while a long batch is submitted.
+_FRESH_SECONDS = 1.0
+
+
+def least_memory(workers: Iterable[Worker]) -> int:
+    """What a request may take on the smallest of them."""
+    return min((worker.memory for worker in workers), default=_UNKNOWN_MEMORY)
+
+
+class _View(NamedTuple):
+    slots: int
+    memory: int
+    allowed: set[tuple[str, ...]]
+    records_allowed: dict[str, bool]  # For each folder of outputs that has been asked about.
+
+
+class Audience:
+    """Asks Redis only when it must, and at most once a second."""
+
+    def __init__(self, server: Server, config: ModelConfig) -> None:
+        self._server = server
+        self._config = config
+        self._seen = _View(0, 0, set(), {})
+        self._seen_at = -math.inf
+
+    @property
+    def slots(self) -> int:
+        return self._view().slots
+
+    @property
+    def memory(self) -> int:
+        return self._view().memory
+
+    def can_open(self, real: str) -> bool:
+        """Whether the path may travel instead of the data: there are workers, and all allow it."""
+        allowed = self._view().allowed
+        return bool(allowed) and all(is_allowed(real, folders) for folders in allowed)
+
+    def can_write(self, path: Path, real: str) -> bool:
+        known, folder = self._view().records_allowed, os.path.dirname(path)
+        if folder not in known:
+            known[folder] = self.can_open(real_path(os.path.join(folder, HIDDEN)))
+        return known[folder] and self.can_open(real)
+
+    def _view(self) -> _View:
+        if time.monotonic() - self._seen_at > _FRESH_SECONDS:
+            live = live_workers(self._server)
+            devices = able_devices(self._config, (worker.device for worker in live))
+            able = [worker for worker in live if worker.device in devices]
+            slots, allowed = sum(worker.slots for worker in able), {each.allow for each in able}
+            self._seen, self._seen_at = (
+                _View(slots, least_memory(able), allowed, {}),
+                time.monotonic(),
+            )
+        return self._seen

@@ -1,0 +1,1 @@
+"""Element types, boxes, and the arrays of one job."""

@@ -1,0 +1,99 @@
+"""Shared memory, which carries large tensors between the processes of `poolq.local()`."""
+
+import math
+import mmap
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from poolq_shared.arrays.dtypes import DTYPES, Array
+from poolq_shared.errors import NetworkNotRead, NotAllocated
+from poolq_shared.host.cores import usable_cores
+from poolq_shared.host.threads import split
+from poolq_shared.wire.messages import Place, Tensor
+
+ROOT = Path("/dev/shm")
+# A page, so that no two tensors share one and every vector load is aligned.
+ALIGNMENT = 4096
+# Waking a thread takes about as long as copying a tenth of this.
+_BYTES_PER_THREAD = 2**22
+
+# Mapping a segment faults in each of its pages, so a process does it once.
+_mapped: dict[str, Array] = {}
+_lock = threading.Lock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def mapped(segment: str) -> Array:
+    """A segment's bytes. It must belong to this user."""
+    with _lock:
+        if segment not in _mapped:
+            _forget_removed()
+            _mapped[segment] = _map(segment)
+        return _mapped[segment]
+
+
+def forget_removed() -> None:
+    """Lets go of the segments that their owner has removed, which frees their memory."""
+    with _lock:
+        _forget_removed()
+
+
+def view(tensor: Tensor) -> Array:
+    assert tensor.place is not None
+    memory, start = mapped(tensor.place.segment), tensor.place.offset
+    dtype = DTYPES[tensor.dtype]
+    stop = start + math.prod(tensor.shape) * dtype.itemsize
+    if stop > len(memory):
+        raise NetworkNotRead(f"shared memory is too small for the stated shape {tensor.shape}")
+    return memory[start:stop].view(dtype).reshape(tensor.shape)
+
+
+def after(tensor: Tensor) -> Place:
+    """Where the next tensor of the segment goes."""
+    assert tensor.place is not None
+    size = math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
+    return Place(tensor.place.segment, tensor.place.offset + aligned(size))
+
+
+def copy(target: Array, source: Array) -> Array:
+    """Fills a plain `target` and returns it. One thread gets a fraction of memory's speed."""
+    parts = min(usable_cores(), source.nbytes // _BYTES_PER_THREAD)
+    if parts < 2 or not source.flags.c_contiguous:
+        target[...] = source
+        return target
+    flat_target, flat_source = target.reshape(-1), source.reshape(-1)
+
+    def work(begin: int, end: int) -> int:
+        flat_target[begin:end] = flat_source[begin:end]
+        return 0
+
+    split(work, source.size, parts)
+    return target
+
+
+def _forget_removed() -> None:
+    for segment in [name for name in _mapped if not (ROOT / name).exists()]:
+        del _mapped[segment]
+
+
+def _map(segment: str) -> Array:
+    try:
+        with open(ROOT / segment, "r+b", opener=lambda p, f: os.open(p, f | os.O_NOFOLLOW)) as file:
+            if os.fstat(file.fileno()).st_uid != os.geteuid():
+                raise PermissionError("it belongs to another user")
+            memory = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    except (OSError, ValueError) as error:
+        raise NotAllocated(
+            f"the tensor is gone from shared memory ({error}): another handle collected it, or "
+            "this is not the host and user of its poolq.local()"
+        ) from error
+    return np.frombuffer(memory, np.uint8)

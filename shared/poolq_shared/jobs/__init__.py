@@ -1,0 +1,1 @@
+"""From a job's arguments to its plan, and the running of one tile."""

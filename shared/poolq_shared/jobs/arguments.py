@@ -1,0 +1,56 @@
+"""`Order`: one job, as the user gave it."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from poolq_shared.checks import flag, whole
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.errors import OutOfBounds, invalid
+from poolq_shared.limits import MAX_KEY_LENGTH
+from poolq_shared.pooling.pooling import Pooling, require_pooling
+from poolq_shared.wire.messages import Row
+
+PATHS = (str, Path, os.PathLike)  # The last is slow to test for.
+
+
+class Order(NamedTuple):
+    x: Any
+    pooling: Pooling
+    out: Path | None = None
+    overwrite: bool = False
+    mask: Any = None
+    indices: Any = None
+    key: str | None = None
+    levels: int = 0
+    config: ModelConfig | None = None  # If it differs from its batch's.
+    name: str | None = None  # Its id in a stack or a report, if the user gave one.
+    row: Row | None = None  # Set if `out` is a stack.
+
+
+def blank_order(
+    pooling: object, key: object, levels: object = 0, overwrite: object = False
+) -> Order:
+    """What the orders of one call have in common, checked."""
+    if key is not None and not isinstance(key, str):
+        raise invalid("key", key, "the name of an array in the file")
+    if len(key or "") > MAX_KEY_LENGTH:
+        raise OutOfBounds(f"key may have {MAX_KEY_LENGTH:,} characters at most")
+    order = Order(None, require_pooling(pooling), overwrite=flag("overwrite", overwrite), key=key)
+    return order._replace(levels=whole("levels", levels, 0)) if levels != 0 else order
+
+
+def path_of(x: object) -> Path | None:
+    return Path(name) if (name := name_of(x)) else None
+
+
+def name_of(x: object) -> str | None:
+    """The absolute path of an input that has one."""
+    if not isinstance(x, PATHS):
+        return None
+    name = os.fsdecode(x)
+    return name if name.startswith("/") else os.path.join(os.getcwd(), name)
+
+
+def is_file(x: object) -> bool:
+    return isinstance(x, PATHS) or hasattr(x, "read")

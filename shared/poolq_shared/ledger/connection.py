@@ -1,0 +1,178 @@
+"""A connection to Redis that runs the ledger's scripts and rides out short outages."""
+
+import hashlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple, TypeVar
+
+import hiredis
+import redis
+from redis import exceptions
+
+from poolq_shared.checks import seconds_from_environment
+from poolq_shared.errors import GeneralError
+from poolq_shared.ledger.address import connection_options, describe
+
+T = TypeVar("T")
+Command = Sequence[Any]
+
+# Each file may use what the ones before it define.
+_LIBRARY = ("base", "room", "dispatch", "lifecycle")
+_OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
+
+
+_caller_deadline: ContextVar[float] = ContextVar("caller_deadline", default=math.inf)
+
+
+@contextmanager
+def outages_until(deadline: float) -> Iterator[None]:
+    """Within this, no outage is waited out beyond `deadline`, on the monotonic clock."""
+    token = _caller_deadline.set(deadline)
+    try:
+        yield
+    finally:
+        _caller_deadline.reset(token)
+
+
+class Script(NamedTuple):
+    source: str
+    sha: str
+
+
+@cache
+def _script(name: str) -> Script:
+    folder = files(__package__) / "lua"
+    shebang, body = (folder / f"{name}.lua").read_text().split("\n", 1)
+    library = [(folder / "lib" / f"{part}.lua").read_text() for part in _LIBRARY]
+    source = "\n".join([shebang, *library, body])
+    return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+
+
+def script_id(name: str) -> str:
+    return _script(name).sha
+
+
+class Unreachable(GeneralError):
+    """An outage has outlasted the caller's patience."""
+
+
+class Full(Exception):
+    """Redis is at `maxmemory`, and refused a write."""
+
+
+class Server:
+    """Thread-safe. Every script is idempotent, so whatever an outage interrupts is repeated."""
+
+    def __init__(self, url: str) -> None:
+        options = connection_options(url)
+        self.address = describe(options)
+        self.patience = seconds_from_environment("POOLQ_RETRY_SECONDS", 30)
+        # Only makes connections: checking one out costs more than a round trip on a socket does.
+        self._factory = redis.ConnectionPool(**options)
+        self._idle: list[Any] = []
+        self.ended = ""  # Why the server is gone for good, if it is.
+
+    def info(self, patience: float | None = 0) -> dict[str, str]:
+        """The server's version and memory settings. By default it waits out no outage."""
+        (text,) = self.persist(lambda: self.exchange([("INFO",)]), patience)
+        lines = text.decode(errors="replace").splitlines()
+        info = dict(line.split(":", 1) for line in lines if ":" in line)
+        if int(info["redis_version"].split(".")[0]) < 7:
+            raise GeneralError(
+                f"the server at {self.address} is Redis {info['redis_version']}; "
+                "upgrade it to Redis 7 or later, or to Valkey"
+            )
+        return info
+
+    def call(self, *command: Any) -> Any:
+        return self.persist(lambda: self.exchange([command])[0])
+
+    def run(self, script: str, *arguments: Any) -> Any:
+        return self.persist(lambda: self.run_once(script, *arguments))
+
+    def run_once(self, script: str, *arguments: Any, after: Sequence[Command] = ()) -> Any:
+        """Runs a script, in the same round trip as the commands that it comes `after`."""
+        source, sha = _script(script)
+        try:
+            return self.exchange([*after, ("EVALSHA", sha, 0, *arguments)])[-1]
+        except exceptions.NoScriptError:
+            return self.exchange([("EVAL", source, 0, *arguments)])[0]
+
+    def exchange(self, commands: Sequence[Command]) -> list[Any]:
+        """One round trip, with no retry. Replies come as Redis sent them."""
+        connection = self._connection()
+        try:
+            connection.send_packed_command(_packed(connection, commands))
+            replies = [_read(connection) for _ in commands]
+        except BaseException:
+            connection.disconnect()
+            self.close()  # The idle ones have most likely met the same end.
+            raise
+        self._idle.append(connection)
+        for reply in replies:
+            if isinstance(reply, exceptions.OutOfMemoryError):
+                raise Full from reply
+            if isinstance(reply, exceptions.ResponseError):
+                raise reply
+        return replies
+
+    def persist(self, action: Callable[[], T], patience: float | None = None) -> T:
+        """Repeats `action` through an outage, and gives up after `patience` seconds of it."""
+        deadline, pause = None, 0.02
+        while True:
+            try:
+                return action()
+            except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
+                raise GeneralError(
+                    f"Redis at {self.address} refused access ({error}); "
+                    "check the user and password in the URL, and the user's ACL"
+                ) from None
+            except _OUTAGES as error:
+                if self.ended:
+                    raise GeneralError(self.ended) from None
+                now = time.monotonic()
+                if deadline is None:  # An idle connection may have gone stale: try a new one.
+                    deadline = now + (self.patience if patience is None else patience)
+                    continue
+                if now >= min(deadline, _caller_deadline.get()):
+                    raise Unreachable(
+                        f"Redis at {self.address} is unreachable ({error}); "
+                        "start it, or correct the URL"
+                    ) from None
+                time.sleep(pause)
+                pause = min(2 * pause, 0.25)
+            except exceptions.RedisError as error:
+                raise GeneralError(f"Redis at {self.address} answered: {error}") from error
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().disconnect()
+
+    def _connection(self) -> Any:
+        with suppress(IndexError):
+            while True:
+                connection = self._idle.pop()
+                if connection.pid == os.getpid():  # Otherwise it is a forking parent's.
+                    return connection
+        return self._factory.connection_class(**self._factory.connection_kwargs)
+
+
+def _packed(connection: Any, commands: Sequence[Command]) -> Any:
+    """hiredis packs many small arguments fastest, and redis-py sends a large view with no copy."""
+    if any(type(command[-1]) is memoryview for command in commands):
+        return connection.pack_commands(commands)
+    return [b"".join([hiredis.pack_command(tuple(command)) for command in commands])]
+
+
+def _read(connection: Any) -> Any:
+    try:
+        return connection.read_response()
+    except exceptions.ResponseError as error:
+        return error

@@ -1,0 +1,1 @@
+"""Output files: their resume records, and outputs in the making."""

@@ -1,0 +1,138 @@
+"""`DiskAssembly`: a tiled output in the making, whose whole state lies in a folder beside it.
+
+So any worker can carry the job on, and so can a later run of the same command. The folder is named
+by the output's recipe, which keeps the work for a changed input or setting apart.
+"""
+
+import os
+import secrets
+import socket
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from poolq_shared.arrays.boxes import Box
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.errors import GeneralError, NotFound
+from poolq_shared.formats.interface import Plane
+from poolq_shared.formats.metadata import pooled_meaning
+from poolq_shared.outputs import records as outputs
+from poolq_shared.outputs.partial_output import Canvases
+from poolq_shared.tiling.assembly import Assembly
+from poolq_shared.tiling.blueprint import Blueprint
+from poolq_shared.tiling.merging import Partial
+from poolq_shared.tiling.tiles import Supply, Tile
+from poolq_shared.wire.messages import Target
+
+_BLUEPRINT = "blueprint-1.msgpack"  # The number is the version of the folder's format.
+
+
+def work_folder(target: Target) -> Path:
+    return outputs.private(target.file, "work") / target.recipe
+
+
+class DiskAssembly(Assembly):
+    def __init__(self, target: Target, blueprint: Blueprint, folder: Path) -> None:
+        super().__init__(blueprint.steps())
+        self.blueprint = blueprint
+        self.folder = folder
+        self._target = target
+        self._canvases = Canvases(folder, target)
+
+    @classmethod
+    def find(cls, target: Target) -> Self:
+        """The work that was begun on this output."""
+        folder = work_folder(target)
+        with suppress(OSError, msgspec.DecodeError):
+            blueprint = msgspec.msgpack.decode((folder / _BLUEPRINT).read_bytes(), type=Blueprint)
+            if (found := cls(target, blueprint, folder))._canvases.exist():
+                return found
+        raise NotFound(
+            f"the unfinished {target.file} is missing on {socket.gethostname()}: its folder is not "
+            "shared with that host, or another run has taken it over"
+        )
+
+    @classmethod
+    def begin(cls, target: Target, blueprint: Blueprint) -> Self:
+        """Begins the work, or resumes it. Resumed work keeps the tiles that it began with."""
+        with suppress(NotFound):
+            return cls.find(target)
+        work = work_folder(target).parent
+        fresh = cls(target, blueprint, outputs.private(target.file, f"{secrets.token_hex(8)}.new"))
+        with outputs.writing(target.file):
+            try:
+                for step in range(len(fresh.steps)):
+                    (fresh.folder / f"done-{step}").mkdir(parents=True)
+                (fresh.folder / _BLUEPRINT).write_bytes(msgspec.msgpack.encode(blueprint))
+                fresh._canvases.create(fresh._planes(), pyramid=len(fresh.steps) > 1)
+                with outputs.locked(target.file):
+                    with suppress(NotFound):  # Another run may have begun it meanwhile.
+                        return cls.find(target)
+                    if outputs.is_current(target):
+                        raise GeneralError(f"another run has just finished {target.file}")
+                    outputs.remove(work)
+                    work.mkdir(exist_ok=True)
+                    fresh.folder.rename(work_folder(target))
+            finally:
+                outputs.remove(fresh.folder)
+        return cls.find(target)
+
+    def supply(self, step: int) -> Supply:
+        """The input of a pyramid's level: the level before it."""
+
+        def read(box: Box) -> Array:
+            with outputs.writing(self._target.file), self._canvases.open(step - 1) as canvas:
+                return canvas.read(box)
+
+        return Supply(self.steps[step].shape, read)
+
+    def publish(self) -> None:
+        """Makes the complete work the output."""
+        try:
+            with outputs.writing(self._target.file):
+                self._canvases.publish(self._planes())
+        except GeneralError:
+            if not outputs.is_current(self._target):  # Otherwise another run was quicker.
+                raise
+        outputs.remove(self.folder.parent)
+
+    def _planes(self) -> list[Plane]:
+        planes, meaning = [], self._target.meaning
+        for number, (plan, _, grid) in enumerate(self.steps):
+            meaning = pooled_meaning(meaning, plan) if number else meaning
+            planes += [
+                Plane(plan.output_shape, t, grid.chunks, meaning) for t in plan.output_dtypes
+            ]
+        return planes
+
+    def _write(self, step: int, box: Box, arrays: Sequence[Array]) -> None:
+        # A pyramid has a canvas for each level, and no indices.
+        for number, array in enumerate(arrays, step):
+            with outputs.writing(self._target.file), self._canvases.open(number) as canvas:
+                canvas.write(box, array)
+
+    def _marker(self, tile: Tile) -> Path:
+        return self.folder / f"done-{tile.step}" / str(tile.number)
+
+    def _mark(self, tile: Tile) -> None:
+        with outputs.writing(self._target.file):
+            self._marker(tile).touch()
+
+    def _done(self, step: int) -> Collection[int]:
+        with outputs.writing(self._target.file):
+            names = os.listdir(self.folder / f"done-{step}")  # noqa: PTH208
+        return {int(name) for name in names if name.isdecimal()}
+
+    def _keep_partial(self, tile: Tile, partial: Partial) -> None:
+        draft = self.folder / f"{secrets.token_hex(8)}.npz"
+        with outputs.writing(self._target.file):
+            np.savez(draft, *partial)
+            draft.replace(self._marker(tile))
+
+    def _partial(self, tile: Tile) -> Partial:
+        with outputs.writing(self._target.file), np.load(self._marker(tile)) as archive:
+            return list(archive.values())

@@ -1,0 +1,167 @@
+"""`Stack`: one matrix with a row for each job of a batch, and the list of their ids."""
+
+import hashlib
+import itertools
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from poolq_shared import formats
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.dtypes import DType
+from poolq_shared.errors import GeneralError, NotAllocated, ParameterMismatch, Unsupported
+from poolq_shared.formats.interface import Plane
+from poolq_shared.formats.metadata import UNNAMED, Meaning
+from poolq_shared.jobs.prepare import Checked
+from poolq_shared.outputs import records as outputs
+from poolq_shared.outputs.partial_output import Canvases
+from poolq_shared.outputs.rows import BLOCK_BYTES, Listed, RowStore
+from poolq_shared.wire.messages import Row, Target, encode
+
+
+def ids_path(stack: Path) -> Path:
+    """Other formats keep their ending in it, so that `e.npy` and `e.h5` share no list."""
+    return stack.with_name(f"{stack.name.removesuffix('.npy')}.ids.txt")
+
+
+def check_stack(path: Path) -> None:
+    formats.format_for(path)
+    if formats.is_picture(path) or formats.suffix_of(path).startswith(".ome."):
+        raise Unsupported(f"{path}: a stack is no picture; write it to .npy, .h5 or .zarr")
+
+
+class Stack:
+    def __init__(self, path: Path, *, overwrite: bool) -> None:
+        self._path = path
+        self._overwrite = overwrite
+        self.rows = RowStore(path)
+        self._first: tuple[Shape, DType, bytes] | None = None
+
+    @classmethod
+    def of(cls, target: Target) -> Self:
+        return cls(target.file, overwrite=target.overwrite)
+
+    def check_free(self) -> None:
+        for path in (self._path, ids_path(self._path)):
+            outputs.check_free(path, overwrite=self._overwrite)
+
+    def admit(self, job: Checked) -> Row:
+        """The job's row: its output without the pooled axes of size 1. All must be alike."""
+        plan, row = job.plans[0], job.order.row
+        assert row is not None
+        sizes = enumerate(plan.output_shape)
+        shape = tuple(size for at, size in sizes if size != 1 or at not in plan.pooled)
+        dtype, *indices = plan.output_dtypes
+        if indices:
+            raise ParameterMismatch("stack does not combine with save_index")
+        if self._first is None:
+            formats.check_output(self._path, (1, *shape), [dtype], _meaning(shape))
+            self._first = self._kind_to_join(row) or (shape, dtype, row.id)
+        if (shape, dtype) != self._first[:2]:
+            first, first_dtype, name = self._first
+            raise ParameterMismatch(
+                f"{_text(row.id)} gives a row of {dtype} and shape {shape}, but {_text(name)} "
+                f"gives {first_dtype} and {first}; the rows of a stack must be alike"
+            )
+        return msgspec.structs.replace(row, shape=shape)
+
+    def holds(self, target: Target) -> bool:
+        return target.recipe in self.rows.recipes
+
+    def finish(self, targets: Sequence[Target]) -> str:
+        """Returns the matrix's recipe.
+
+        The ids go before the matrix is replaced and come after it, so they never mislead.
+        """
+        rows = {
+            t.row.position: Listed(t.row.position, t.row.id, t.recipe) for t in targets if t.row
+        }
+        if (first := targets[0].row) and first.joins:
+            rows = {row.position: row for row in self._joined_by(first)} | rows
+        listed = [rows[position] for position in sorted(rows)]
+        recipe = hashlib.blake2b(encode(listed), digest_size=16).hexdigest()
+        matrix, ids = (Target(bytes(p), self._overwrite, recipe=recipe) for p in self._paths())
+        with outputs.writing(self._path):
+            self.check_free()
+            if not outputs.is_current(matrix):
+                self._write_matrix(matrix, listed)
+            if not outputs.is_current(ids):
+                draft = self.rows.folder / secrets.token_hex(8)
+                draft.write_bytes(b"".join(_line(row.id) for row in listed))
+                outputs.publish(draft, ids)
+            for leftover in self.rows.folder.iterdir():
+                if leftover != self.rows.list_file(recipe):
+                    outputs.remove(leftover)
+        return recipe
+
+    def _paths(self) -> tuple[Path, Path]:
+        return self._path, ids_path(self._path)
+
+    def _write_matrix(self, target: Target, listed: list[Listed]) -> None:
+        places: dict[str, list[int]] = {}
+        for place, row in enumerate(listed):
+            places.setdefault(row.recipe, []).append(place)
+        blocks = (block for block in self.rows.blocks() if not places.keys().isdisjoint(block[0]))
+        first = next(blocks, None)
+        if first is None:
+            raise _rows_gone(self._path)
+        shape, dtype = first[1].shape[1:], first[1].dtype
+        chunks = min(len(listed), max(1, BLOCK_BYTES // max(first[1][0].nbytes, 1))), *shape
+        plane = Plane((len(listed), *shape), dtype, chunks, _meaning(shape))
+        (work := self.rows.folder / secrets.token_hex(8)).mkdir()
+        canvases = Canvases(work, msgspec.structs.replace(target, meaning=plane.meaning))
+        canvases.create([plane])
+        with canvases.open(0) as canvas:
+            for recipes, rows in itertools.chain([first], blocks):
+                pairs = [(to, at) for at, r in enumerate(recipes) for to in places.pop(r, ())]
+                for _, group in itertools.groupby(enumerate(pairs), _offsets):
+                    run = [pair for _, pair in group]
+                    (to, at), count = run[0], len(run)
+                    canvas.write(((to, to + count), *boxes.whole(shape)), rows[at : at + count])
+        if places:
+            raise _rows_gone(self._path)
+        self.rows.list_file(target.recipe).write_bytes(encode(listed))
+        ids_path(self._path).unlink(missing_ok=True)
+        canvases.publish([plane])
+
+    def _joined_by(self, row: Row) -> list[Listed]:
+        if outputs.recipe_of(self._path) != row.joins or not (listed := self.rows.listed()):
+            raise GeneralError(f"{self._path} has changed since its batch; run all of it again")
+        return listed
+
+    def _kind_to_join(self, row: Row) -> tuple[Shape, DType, bytes] | None:
+        """A retried row must be like those that the matrix has."""
+        if not row.joins:
+            return None
+        listed = self._joined_by(row)
+        with formats.open_path(self._path) as old:
+            return old.shape[1:], old.dtype, listed[0].id
+
+
+def _offsets(numbered: tuple[int, tuple[int, int]]) -> tuple[int, int]:
+    """The same for rows that follow each other both in a block and in the matrix."""
+    number, (to, at) = numbered
+    return to - number, at - number
+
+
+def _meaning(row: Shape) -> Meaning:
+    return Meaning(UNNAMED * (1 + len(row)))
+
+
+def _line(id: bytes) -> bytes:
+    return id.replace(b"\n", b"\\n").replace(b"\r", b"\\r") + b"\n"
+
+
+def _text(id: bytes) -> str:
+    return id.decode(errors="backslashreplace")
+
+
+def _rows_gone(path: Path) -> NotAllocated:
+    return NotAllocated(
+        f"some rows of {path} are gone: they expired, or were collected on another host; "
+        "run it again"
+    )

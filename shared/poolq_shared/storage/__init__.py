@@ -1,0 +1,1 @@
+"""Users' files: where a path leads, and whether a file has changed."""

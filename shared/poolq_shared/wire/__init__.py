@@ -1,0 +1,1 @@
+"""The messages that producers and workers store in Redis for each other."""

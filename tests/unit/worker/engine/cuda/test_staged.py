@@ -1,0 +1,102 @@
+"""The CUDA strategies that work through shared memory, against the NumPy back end."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from poolq_shared.arrays.dtypes import FLOATS
+from poolq_shared.pooling.windows import sliding_axis
+from poolq_worker.engine.cuda import runs, tiles
+from poolq_worker.engine.cuda.reshaping import as_forward
+from tests.unit.worker.engine.cuda.harness import (
+    NUMBERS,
+    assert_right,
+    axis,
+    check,
+    check_backend,
+    indexed,
+    problem_of,
+    random_input,
+    reference,
+)
+
+gpu = pytest.mark.gpu
+FOLDS = ("max", "average", "average_inclusive", "min", "sum", "lp", "gem")
+SUMS = ("sum", "average_inclusive", "average")
+
+
+def overlapping_axis(rng, longest, strides=3):
+    kernel = int(rng.choice([2, 3, 5, 7, rng.integers(2, 33)]))
+    stride = int(rng.integers(1, min(kernel, strides) + 1))
+    pad = tuple(int(side) for side in rng.integers(0, kernel, 2))
+    size = max(1, kernel - sum(pad)) + int(rng.integers(0, longest))
+    return sliding_axis(size, kernel, stride, 1, pad, rng.random() < 0.5)
+
+
+def leaving_out(rng, problem):
+    """The problem with a mask and `nodata`, its input and that mask."""
+    x = random_input(problem)
+    x[x == -7] = x[rng.random(x.shape) < 0.3] = 7
+    return replace(problem, nodata=7, mask_inner=1), x, rng.random(x.shape) < 0.6
+
+
+@gpu
+@pytest.mark.parametrize("seed", range(48))
+def test_tiles_match_numpy(seed):
+    rng = np.random.default_rng(seed)
+    axes = [overlapping_axis(rng, 50), overlapping_axis(rng, rng.choice([4, 40, 400]))]
+    problem = problem_of(FOLDS[seed % 7], NUMBERS[seed % 12], 7, axes, p=rng.choice([2, 3, 2.5]))
+    assert tiles.fits(problem)
+    arguments = leaving_out(rng, problem) if seed % 5 == 0 else (problem,)
+    check(tiles.recipe, *arguments, shift=int(rng.random() < 0.25), dedicated=rng.random() < 0.5)
+
+
+@gpu
+@pytest.mark.parametrize("seed", range(36))
+def test_runs_match_numpy(seed):
+    rng = np.random.default_rng(seed)
+    h, w = rng.integers(3, 12, 2).tolist()
+    axes = [[axis(h, h), axis(w, w)], [axis(3 * h, h), axis(w, w)], [axis(5 * h * w, h * w)]]
+    mode, outer = FOLDS[seed % 7], int(rng.integers(1, 400))
+    fields = {"max": indexed("image", "int64"), "min": indexed("mask", "uint8")}.get(mode, {})
+    problem = problem_of(mode, NUMBERS[seed % 12], outer, axes[rng.integers(3)], p=2.5, **fields)
+    assert runs.fits(problem)
+    arguments = leaving_out(rng, problem) if seed % 5 == 0 and not fields else (problem,)
+    check(runs.recipe, *arguments, shift=int(rng.random() < 0.25), dedicated=rng.random() < 0.5)
+
+
+@gpu
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("runs", problem_of("average", "float32", 30_001, [axis(7, 7)] * 2)),
+        ("runs", problem_of("max", "uint8", 2001, [axis(31, 31)] * 2)),
+        ("tiles", problem_of("max", "float32", 99, [axis(21, 13, 1, 6)] * 2)),
+        ("tiles", problem_of("average", "float32", 2, [axis(300, 31, 1, 15)] * 2)),
+    ],
+)
+def test_backend_stages_small_planes_and_wide_windows(name, problem, shift):
+    assert check_backend(problem, shift=shift) == f"cuda.{name}"
+
+
+@gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(("mode", "pad"), [("sum", 1), ("average_inclusive", 5), ("average", 0)])
+def test_backward_at_stride_one_runs_as_tiles(mode, pad, dtype):
+    problem = problem_of(mode, dtype, 40, [axis(35, 7, 1, pad)] * 2, backward=True)
+    gradient = np.random.default_rng(0).standard_normal(problem.out_shape).astype(dtype)
+    assert check_backend(problem, gradient) == "cuda.tiles"
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_backward_equals_its_forward_form(seed):
+    rng, forward = np.random.default_rng(seed), None
+    while forward is None:
+        axes = [overlapping_axis(rng, 9, strides=2) for _ in range(rng.integers(1, 3))]
+        problem = problem_of(SUMS[seed % 3], rng.choice(FLOATS), 2, axes, backward=True)
+        forward = as_forward(problem)
+    gradient = rng.standard_normal(problem.out_shape).astype(problem.dtype)
+    found = reference(forward, gradient, None, None)
+    assert_right(problem, found._replace(x=gradient, y=found.y.astype(problem.dtype)))

@@ -1,0 +1,92 @@
+"""A thread of the worker's parent process, which renews its leases and runs the tick.
+
+It lives in the parent so that a child which holds the GIL, or hangs, cannot silence it.
+"""
+
+import os
+import threading
+from collections import deque
+from typing import NamedTuple
+
+from celery.worker import state
+
+from poolq_shared.config.devices import parse_device
+from poolq_shared.config.routing import routes_served
+from poolq_shared.config.worker_settings import WorkerSettings
+from poolq_shared.errors import PoolqError
+from poolq_shared.ledger import attempts, fleet
+from poolq_worker.celery_app.settings import ledger_server
+from poolq_worker.run.logs import log
+
+_BEATS_PER_LEASE = 5
+
+
+class Casualty(NamedTuple):
+    delivery: str
+    cause: str
+    detail: str
+
+
+_casualties: deque[Casualty] = deque()
+_wake = threading.Event()
+
+
+def note_casualty(casualty: Casualty) -> None:
+    """Has the heartbeat report a dead child, so that Celery's event loop never waits on Redis."""
+    _casualties.append(casualty)
+    _wake.set()
+
+
+class Heartbeat(threading.Thread):
+    def __init__(self, settings: WorkerSettings) -> None:
+        super().__init__(name="poolq-heartbeat", daemon=True)
+        self._settings = settings
+        self._routes = routes_served(parse_device(settings.device))
+        self._leaving = False
+        self._stopping = False
+
+    def leave(self) -> None:
+        """Stops offering this worker, but goes on renewing what it has started."""
+        self._leaving = True
+
+    def stop(self) -> None:
+        self._leaving = self._stopping = True
+        _wake.set()
+        if self.is_alive():
+            self.join(self._settings.lease)
+
+    def run(self) -> None:
+        reachable = True
+        while True:
+            _wake.clear()
+            last = self._stopping
+            try:
+                self._beat()
+                reachable = True
+            except PoolqError as error:
+                if reachable:
+                    log.warning("%s", error)
+                reachable = False
+            if last:
+                return
+            _wake.wait(self._settings.lease / _BEATS_PER_LEASE)
+
+    def _beat(self) -> None:
+        settings, server = self._settings, ledger_server()
+        running = list(state.requests)
+        busy = min(len(running), settings.nireq)
+        worker = fleet.Worker(
+            settings.name,
+            settings.device,
+            os.getpid(),
+            settings.nireq,
+            busy,
+            settings.allow,
+            settings.memory,
+        )
+        fleet.beat(server, worker, self._routes, settings.lease, running, leaving=self._leaving)
+        while _casualties:
+            delivery, cause, detail = _casualties[0]
+            attempts.report_casualty(server, delivery, settings.name, cause, detail)
+            _casualties.popleft()
+        fleet.tick(server)

@@ -1,0 +1,98 @@
+"""Checks a worker's device and server, then runs Celery until it is told to stop."""
+
+import os
+import signal
+import sys
+import warnings
+
+from billiard import semaphore_tracker
+from celery import signals
+from celery.exceptions import SecurityWarning
+from kombu import Queue
+
+from poolq_shared.config.devices import parse_device
+from poolq_shared.config.routing import queues_served
+from poolq_shared.config.worker_settings import WorkerSettings
+from poolq_shared.errors import PoolqError
+from poolq_worker.celery_app.app import app
+from poolq_worker.celery_app.heartbeat import Heartbeat
+from poolq_worker.celery_app.pinning import pin
+from poolq_worker.celery_app.settings import ledger_server, read_settings
+from poolq_worker.run.logs import configure_logging, log
+
+_CHILD_ENVIRONMENT = {
+    # glibc would return each request's buffers to the system, and fault them in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+    # No pooling uses BLAS, whose idle threads would outnumber the cores.
+    "OPENBLAS_NUM_THREADS": "1",
+    # billiard's helper tidies up after a kill, as it is meant to, and would warn that it does.
+    "PYTHONWARNINGS": "ignore:semaphore_tracker",
+}
+
+
+def main() -> int:
+    try:
+        settings = pin(read_settings())
+        configure_logging(settings)
+        _check_server()
+    except PoolqError as error:
+        print(error, file=sys.stderr)
+        return 1
+    os.environ.update(_CHILD_ENVIRONMENT | dict(os.environ) | settings.to_environment())
+    _start_tidier()
+    return _serve(settings)
+
+
+def _start_tidier() -> None:
+    """billiard's helper removes the pool's semaphores from /dev/shm once the worker is gone.
+
+    It ignores SIGTERM only once it has loaded, so it starts with that blocked.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    semaphore_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _check_server() -> None:
+    info = ledger_server().info(patience=None)  # Waits for a server that is still starting.
+    if int(info["maxmemory"]) and info["maxmemory_policy"] != "noeviction":
+        log.warning(
+            "Redis evicts keys (%s) and so could drop jobs; set maxmemory-policy to noeviction",
+            info["maxmemory_policy"],
+        )
+
+
+def _serve(settings: WorkerSettings) -> int:
+    heartbeat = Heartbeat(settings)
+    # Celery warns of running as root because of pickled messages, which this worker refuses.
+    warnings.filterwarnings("ignore", category=SecurityWarning)
+
+    def ready(**_: object) -> None:
+        heartbeat.start()
+        log.info(
+            "%s is ready: %d slots of %d threads, Redis at %s",
+            settings.name,
+            settings.nireq,
+            settings.nthreads,
+            ledger_server().address,
+        )
+
+    signals.worker_ready.connect(ready, weak=False)
+    signals.worker_shutting_down.connect(lambda **_: heartbeat.leave(), weak=False)
+    # Declaring a queue is a write, which a full Redis would refuse; popping needs none.
+    names = queues_served(parse_device(settings.device))
+    app.conf.task_queues = [Queue(name, no_declare=True) for name in names]
+    worker = app.Worker(
+        hostname=settings.name,
+        concurrency=settings.nireq,
+        quiet=True,
+        without_gossip=True,
+        without_heartbeat=True,
+        without_mingle=True,
+    )
+    try:
+        worker.start()
+    finally:
+        heartbeat.stop()
+    return int(worker.exitcode or 0)

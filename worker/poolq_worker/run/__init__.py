@@ -1,0 +1,1 @@
+"""Runs one request: claim, load, pool, store, commit."""

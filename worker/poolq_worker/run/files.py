@@ -1,0 +1,113 @@
+"""The files that a worker opens itself, when only their paths travel."""
+
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from poolq_shared import formats
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.dtypes import Array, native
+from poolq_shared.errors import NotFound, OutOfBounds, PoolqError
+from poolq_shared.formats.interface import Source
+from poolq_shared.ledger.attempts import Attempt, Finished, still_wanted
+from poolq_shared.ledger.connection import Server
+from poolq_shared.outputs import records as outputs
+from poolq_shared.outputs.disk_assembly import work_folder
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.profile import Stopwatch
+from poolq_shared.status import StatusCode
+from poolq_shared.storage.paths import is_allowed, real_path, stamp_of
+from poolq_shared.wire.messages import JobSpec, Result, Target, failure
+
+
+def allowed_path(name: bytes, folders: Sequence[str]) -> str:
+    real = real_path(os.fsdecode(name))
+    if not is_allowed(real, folders):
+        raise OutOfBounds(
+            f"{os.fsdecode(name)} is outside the folders of the worker on {socket.gethostname()} "
+            f"({', '.join(folders) or 'none'}); start it with --allow"
+        )
+    return real
+
+
+def check_target(target: Target, folders: Sequence[str], *, tiled: bool = False) -> None:
+    allowed_path(target.path, folders)
+    hidden = os.path.join(os.path.dirname(target.path), os.fsencode(outputs.HIDDEN))
+    allowed_path(os.fsencode(work_folder(target)) if tiled else hidden, folders)
+
+
+def unchanged_source(spec: JobSpec, folders: Sequence[str]) -> str:
+    path = allowed_path(spec.source, folders)
+    try:
+        # A folder may have a million files, so it is compared before and after its tiles instead.
+        same = (spec.tile is not None and os.path.isdir(path)) or stamp_of(path) == spec.stamp
+    except OSError:
+        same = False
+    if not same:
+        raise NotFound(
+            f"{path} is missing on {socket.gethostname()}, or is not the file that was submitted; "
+            "share the folder with that host, or submit the job again"
+        )
+    return path
+
+
+def open_input(
+    spec: JobSpec, pooling: Pooling, folders: Sequence[str]
+) -> AbstractContextManager[Source]:
+    path = unchanged_source(spec, folders)
+    return formats.open_path(path, spec.key, labels=pooling.mode == "mode", within=folders)
+
+
+def read_input(spec: JobSpec, pooling: Pooling, folders: Sequence[str]) -> Array:
+    with open_input(spec, pooling, folders) as source:
+        return source.read(boxes.whole(source.shape)).astype(native(source.dtype), copy=False)
+
+
+def write_outputs(
+    server: Server, attempt: Attempt, finished: list[Finished], folders: Sequence[str]
+) -> list[Finished]:
+    """Writes the outputs that are this worker's to write, in a way that a stale attempt cannot.
+
+    An attempt writes a draft, checks that it is current, and renames the draft. Each first removes
+    the drafts of earlier attempts, so one that froze after its check has nothing left to rename.
+    """
+    drafts: dict[int, tuple[Path, Target]] = {}
+    results: dict[int, Result] = {}
+    watch = Stopwatch()
+    for result, arrays, _ in finished:
+        if result.target is not None and result.target.by_worker:
+            try:
+                check_target(result.target, folders)
+                *earlier, draft = _draft_names(result.target.file, attempt, result.index)
+                outputs.write_draft(draft, result.target, arrays, replacing=earlier)
+                drafts[result.index] = draft, result.target
+            except PoolqError as error:
+                results[result.index] = failure(result.index, error)
+    if not drafts and not results:
+        return finished
+
+    wanted = still_wanted(server, attempt)
+    for index, (draft, target) in drafts.items():
+        try:
+            if index in wanted:
+                outputs.publish(draft, target)
+            results[index] = Result(index, StatusCode.OK, target=target)
+        except PoolqError as error:
+            results[index] = failure(index, error)
+        finally:
+            outputs.remove(draft)
+    store = watch.stage("store", "file").shared_by(len(results))
+    stages = {id(job.stages): (*job.stages, store) for job in finished}
+    return [
+        Finished(results[job.result.index], (), stages[id(job.stages)])
+        if job.result.index in results
+        else job
+        for job in finished
+    ]
+
+
+def _draft_names(path: Path, attempt: Attempt, job: int) -> list[Path]:
+    batch = attempt.request.partition(":")[0]
+    return [outputs.private(path, f"{batch}-{job}-{n + 1}.partial") for n in range(attempt.number)]
