@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.cases import CPU_CASES, CPU_WORK, Case
 from poolq import Pooling
-from poolq.cli.commands.devices import _cpu_name
 from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.host.cores import cpu_name
 from poolq_shared.pooling.plan import plan_for
 from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.numpy import NumpyBackend
@@ -23,7 +23,7 @@ ROUNDS = 15
 
 
 def hardware() -> str:
-    return f"{_cpu_name()}, one thread"
+    return f"{cpu_name()}, one thread"
 
 
 def random_input(case: Case) -> Any:

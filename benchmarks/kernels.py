@@ -16,7 +16,7 @@ from typing import Any
 from benchmarks import sweep, tables, threads, tiny
 from benchmarks.cases import Case
 from benchmarks.measure import measure
-from poolq.cli.commands.devices import _cpu_name
+from poolq_shared.host.cores import cpu_name
 
 _CPU_SUITES = {"threads": threads.report, "tiny": tiny.report}
 
@@ -41,8 +41,8 @@ def main() -> None:
     device = import_module(f"benchmarks.{arguments.device}")
     rounds = arguments.rounds or device.ROUNDS
     if arguments.suite in _CPU_SUITES:
-        print(_cpu_name())
-        run = {"hardware": _cpu_name(), "rows": _CPU_SUITES[arguments.suite](rounds)}
+        print(cpu_name())
+        run = {"hardware": cpu_name(), "rows": _CPU_SUITES[arguments.suite](rounds)}
     elif cases := [case for case in _cases(device, arguments) if arguments.only in case.name]:
         run = report(device, _installed(device.PEERS), cases, rounds)
     else:

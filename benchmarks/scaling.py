@@ -14,7 +14,7 @@ import time
 from benchmarks import backlog, efficiency, redis_load
 from benchmarks.parts import parse_flags, scratch
 from benchmarks.workloads import WORKLOADS
-from poolq.cli.commands.devices import _cpu_name
+from poolq_shared.host.cores import cpu_name
 
 PARTS = ("workers", "redis", "backlog")
 
@@ -23,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=WORKLOADS, help="a workload; repeatable")
     flags = parse_flags(parser, PARTS, "workers needs 8 GB")
-    print(_cpu_name())
+    print(cpu_name())
     with scratch(flags.folder) as made:
         folder, scale = made.resolve(), flags.scale
         parts = {

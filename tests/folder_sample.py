@@ -13,13 +13,13 @@ import numpy as np
 
 from poolq import Pooling
 from poolq_shared.arrays.boxes import slices
-from poolq_shared.outputs import records as outputs
+from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.stack import Stack
+from poolq_shared.outputs.target import Row, Target
 from poolq_shared.pooling.pooling import pooling_to_dict
 from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.tiling.tiles import Grid
-from poolq_shared.wire.messages import Row, Target
 from tests.processes import ROOT
 
 VERSIONS = [1]
@@ -46,7 +46,7 @@ def restore(version, folder):
 
 
 def fill(folder):
-    outputs.write(target(folder / "done.npy", "a"), [VALUES])
+    records.write(target(folder / "done.npy", "a"), [VALUES])
 
     blueprint = Blueprint(
         pooling_to_dict(Pooling("max", 2)), (6, 8), "int16", [Grid((1, 4), (1, 4))]

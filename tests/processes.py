@@ -1,6 +1,8 @@
 """`poolq.testing`, with what only poolq's own tests and benchmarks need: faults and raw access."""
 
+import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import psutil
 import redis
 
 from poolq import testing
-from poolq.testing.reaper import signal_group
+from poolq.local_fleet.supervisor import signal_group
 from poolq.testing.redis_server import RedisServer
 from poolq_shared.ledger.fleet import tick
 
@@ -55,7 +57,7 @@ class Redis(RedisServer):
         return self.program.process
 
     def kill(self):
-        self.program.kill()
+        self.process.kill()
 
     def close(self):
         self.raw.close()
@@ -84,6 +86,13 @@ class Worker(testing.Worker):
                 if "spawn_main" in " ".join(child.cmdline()):
                     found.append(child)
         return found
+
+    def terminate(self):
+        os.kill(self.pid, signal.SIGTERM)
+
+    def exit_code(self, timeout):
+        wait_until(lambda: self.process.poll() is not None, timeout)
+        return self.process.poll()
 
     def signal_all(self, number):
         signal_group(self.pid, number)

@@ -4,10 +4,9 @@ The names below are the public interface. The modules of this package are privat
 """
 
 from poolq.batch import Batch
-from poolq.client import Client, connect
+from poolq.client import Client, connect, local
 from poolq.direct import pool
 from poolq.job import Job
-from poolq.local_fleet.fleet import local
 from poolq.outcome import Outcome
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import (
@@ -28,6 +27,8 @@ from poolq_shared.errors import (
 )
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Batch",

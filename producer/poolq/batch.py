@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from poolq.collect.collector import Tracker
+from poolq.collect.collector import Collector
 from poolq.collect.outcome_reader import deadline_after
 from poolq.job import Job, value_of
 from poolq.outcome import Outcome
@@ -24,41 +24,41 @@ class Batch:
     [array([1, 3]), array([1])]
     """
 
-    def __init__(self, session: Session, tracker: Tracker) -> None:
+    def __init__(self, session: Session, collector: Collector) -> None:
         self._session = session
-        self._tracker = tracker
+        self._collector = collector
 
     @property
     def id(self) -> str:
         """What `Client.batch` takes, in any process."""
-        return self._tracker.batch
+        return self._collector.batch
 
     def wait(self, timeout: float | None = None, progress: bool = False) -> StatusCode:
         """Blocks until every job ends. Gives OK, the first failure by index, or RESULT_NOT_READY.
 
         `progress` draws a bar on standard error.
         """
-        tracker, deadline = self._tracker, deadline_after(timeout)
+        collector, deadline = self._collector, deadline_after(timeout)
         try:
-            if not tracker.await_all_recorded(deadline, f"batch {self.id}"):
+            if not collector.await_all_recorded(deadline, f"batch {self.id}"):
                 return StatusCode.RESULT_NOT_READY
             with progress_bar(len(self), shown=progress) as advance:
 
                 def done() -> bool:
-                    advance(len(tracker.records), "")
-                    return len(tracker.records) >= tracker.size
+                    advance(len(collector.records), "")
+                    return len(collector.records) >= collector.size
 
-                if not tracker.wait(done, deadline, f"batch {self.id}"):
+                if not collector.wait(done, deadline, f"batch {self.id}"):
                     return StatusCode.RESULT_NOT_READY
         except NotFound:
             return StatusCode.NOT_FOUND
-        tracker.write_files(range(tracker.size))
-        return next(filter(None, map(tracker.status, range(tracker.size))), StatusCode.OK)
+        collector.write_files(range(collector.size))
+        return next(filter(None, map(collector.status, range(collector.size))), StatusCode.OK)
 
     def outcomes(self, ordered: bool = True, timeout: float | None = None) -> Iterator[Outcome]:
         """Yields each outcome, by index or as it comes. `timeout` is for all of them together."""
         deadline = deadline_after(timeout)
-        if not self._tracker.await_all_recorded(deadline, f"batch {self.id}"):
+        if not self._collector.await_all_recorded(deadline, f"batch {self.id}"):
             raise ResultNotReady(f"batch {self.id} is still being submitted")
         return self._outcomes(len(self), ordered, deadline)
 
@@ -68,7 +68,7 @@ class Batch:
 
     def cancel(self) -> int:
         """Cancels the jobs that have no outcome yet, and returns how many."""
-        return batches.cancel_batch(self._tracker.server, self.id)
+        return batches.cancel_batch(self._collector.server, self.id)
 
     def retry_failed(self) -> "Batch":
         """A new batch of the jobs that have failed so far, in order. Cancelled ones are left.
@@ -77,36 +77,36 @@ class Batch:
         A stack is finished first, and then gains the rows of the new batch.
         """
         self.wait(0)
-        if self._tracker.is_stack:
+        if self._collector.is_stack:
             self.wait()
-        self._tracker.write_files(range(len(self)), again=True)
-        return Batch(self._session, resubmit_failed(self._session, self._tracker))
+        self._collector.write_files(range(len(self)), again=True)
+        return Batch(self._session, resubmit_failed(self._session, self._collector))
 
     def __len__(self) -> int:
-        if not self._tracker.size:
-            self._tracker.confirm(f"batch {self.id}")
-        return self._tracker.size
+        if not self._collector.size:
+            self._collector.confirm(f"batch {self.id}")
+        return self._collector.size
 
     def __getitem__(self, index: int) -> Job:
         index, size = operator.index(index), len(self)
         if not -size <= index < size:
             raise IndexError(f"batch {self.id} has {size} jobs, so no job {index}")
-        return Job(self._tracker, index % size)
+        return Job(self._collector, index % size)
 
     def __repr__(self) -> str:
-        return f"<Batch {self.id} of {self._tracker.size} jobs>"
+        return f"<Batch {self.id} of {self._collector.size} jobs>"
 
     def _outcomes(self, size: int, ordered: bool, deadline: float) -> Iterator[Outcome]:
-        tracker = self._tracker
+        collector = self._collector
         position = 0
 
         def ready() -> bool:
-            return position in tracker.records if ordered else position < len(tracker.arrivals)
+            return position in collector.records if ordered else position < len(collector.arrivals)
 
         for position in range(size):
-            if not tracker.wait(ready, deadline, f"batch {self.id}"):
-                first = next((i for i in range(size) if i not in tracker.records), position)
-                reason = batches.pending_reason(tracker.server, self.id, first)
+            if not collector.wait(ready, deadline, f"batch {self.id}"):
+                first = next((i for i in range(size) if i not in collector.records), position)
+                reason = batches.pending_reason(collector.server, self.id, first)
                 raise reason or ResultNotReady(f"batch {self.id} is not finished")
-            index = position if ordered else tracker.arrivals[position]
-            yield tracker.outcome(index, with_neighbours=True)
+            index = position if ordered else collector.arrivals[position]
+            yield collector.outcome(index, with_neighbours=True)

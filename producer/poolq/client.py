@@ -9,23 +9,27 @@ from pathlib import Path
 from typing import Any, Self
 
 from poolq.batch import Batch
-from poolq.collect.collector import Tracker
+from poolq.collect.collector import Collector
 from poolq.job import Job, parse_id
+from poolq.local_fleet.fleet import LocalFleet
 from poolq.outcome import Outcome
-from poolq.submit.output_names import orders_into, orders_onto, without_clashes
+from poolq.submit.output_names import into_folder, onto_stack, without_clashes
 from poolq.submit.packer import too_many_jobs
 from poolq.submit.query import Query, ask
 from poolq.submit.session import Session
 from poolq.submit.stream import stream
 from poolq.submit.submission import Submission
-from poolq_shared.checks import flag
+from poolq_shared.checks import flag, whole_number
 from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.worker_settings import resolve_url
 from poolq_shared.errors import ParameterMismatch, invalid
-from poolq_shared.jobs.arguments import Order, blank_order, path_of
-from poolq_shared.ledger.address import resolve_url
-from poolq_shared.ledger.fleet import Worker, live_workers
+from poolq_shared.host import shared_memory
+from poolq_shared.host.selection import choose_device, usable_devices
+from poolq_shared.jobs.arguments import Arguments, common_arguments, path_of
+from poolq_shared.ledger.fleet import live_workers
 from poolq_shared.limits import MAX_BATCH_JOBS
 from poolq_shared.pooling.pooling import Pooling, require_pooling
+from poolq_shared.wire.messages import Worker
 
 PathLike = str | os.PathLike[str]
 
@@ -40,6 +44,25 @@ def connect(url: str | None = None) -> "Client":
     array([1, 3])
     """
     return Client(resolve_url(url))
+
+
+def local(devices: str | Iterable[str] | None = None, *, nireq: int = 0) -> "Client":
+    """Starts a private Redis and a worker for each device: by default, the CPU and every GPU.
+
+    `nireq` is how many requests each worker runs at once. Nothing outlives the client or its
+    process, however that ends.
+
+    >>> with local("CPU", nireq=1) as private:
+    ...     [worker.device for worker in private.workers()]
+    ['CPU']
+    """
+    nireq = whole_number("nireq", nireq, 0)
+    is_one = isinstance(devices, str) or not isinstance(devices, Iterable)
+    names: Any = [devices] if is_one else devices
+    chosen = usable_devices() if devices is None else [choose_device(name) for name in names]
+    if not chosen:
+        raise invalid("devices", devices, "None, or at least one device")
+    return _LocalClient(LocalFleet(chosen, nireq))
 
 
 class Client:
@@ -80,13 +103,13 @@ class Client:
         does when `max_async_requests` of this client's jobs are unfinished.
         """
         config = _require_config(config)
-        order = blank_order(pooling, key, levels, overwrite)
-        order = order._replace(x=x, out=_out_path(out), mask=mask, indices=indices)
+        arguments = common_arguments(pooling, key, levels, overwrite)
+        arguments = arguments._replace(x=x, out=_out_path(out), mask=mask, indices=indices)
         submission = Submission(self._session, config, single=True)
         # Counting the unfinished jobs and joining them are two steps.
         with nullcontext() if block else self._admission:
-            submission.add_or_raise(order, block=block)
-        return Job(submission.tracker, 0)
+            submission.add_or_raise(arguments, block=block)
+        return Job(submission.collector, 0)
 
     def map(
         self,
@@ -105,20 +128,20 @@ class Client:
         `out` is a folder, or with `stack` the one file that gets a row for each input.
         """
         config, place = _require_config(config), _out_path(out)
-        rest = blank_order(pooling, key, levels, overwrite)[1:]
+        rest = common_arguments(pooling, key, levels, overwrite)[1:]
         if flag("stack", stack) and place is None:
             raise ParameterMismatch("stack needs out, the file that the rows go to")
         expected = _count(inputs)
         if expected > MAX_BATCH_JOBS:
             raise too_many_jobs()
-        orders: Iterable[Order] = (Order(x, *rest) for x in inputs)
+        jobs: Iterable[Arguments] = (Arguments(x, *rest) for x in inputs)
         if place is not None:
-            orders = without_clashes((orders_onto if stack else orders_into)(place, orders))
+            jobs = without_clashes((onto_stack if stack else into_folder)(place, jobs))
             if isinstance(inputs, Sequence):
-                orders = list(orders)  # A clash is then found before anything runs.
+                jobs = list(jobs)  # A clash is then found before anything runs.
         submission = Submission(self._session, config, expected=expected)
-        submission.add_all(orders)
-        return Batch(self._session, submission.tracker)
+        submission.add_all(jobs)
+        return Batch(self._session, submission.collector)
 
     def stream(
         self,
@@ -137,20 +160,20 @@ class Client:
         >>> [outcome.output for outcome in client.stream(arrays, Pooling("max", 2))]
         [array([1]), array([1, 3])]
         """
-        config, rest = _require_config(config), blank_order(pooling, key)[1:]
+        config, rest = _require_config(config), common_arguments(pooling, key)[1:]
         submission = Submission(self._session, config, expected=_count(inputs), endless=True)
-        return stream(submission, (Order(x, *rest) for x in inputs), ordered=ordered)
+        return stream(submission, (Arguments(x, *rest) for x in inputs), ordered=ordered)
 
     def job(self, id: str) -> Job:
         """The job with this id, whoever submitted it. An unknown one has status NOT_FOUND."""
         batch, number = parse_id(_require_id(id))
         batch, index = ("", 0) if number is None else (batch, number)
-        return Job(Tracker(self._session.server, batch, size=index + 1), index, id)
+        return Job(Collector(self._session.server, batch, size=index + 1), index, id)
 
     def batch(self, id: str) -> Batch:
         """The batch with this id, whoever submitted it."""
         batch, index = parse_id(_require_id(id))
-        return Batch(self._session, Tracker(self._session.server, batch if index is None else id))
+        return Batch(self._session, Collector(self._session.server, batch if index is None else id))
 
     def query(
         self, pooling: Pooling, shape: Sequence[int], dtype: Any, config: ModelConfig | None = None
@@ -209,3 +232,20 @@ def _out_path(out: object) -> Path | None:
     if (path is None and out is not None) or "\0" in str(path):
         raise invalid("out", out, "a path")
     return path
+
+
+class _LocalClient(Client):
+    """Sends large arrays through shared memory, and stops its fleet when it is closed."""
+
+    def __init__(self, fleet: LocalFleet) -> None:
+        self._fleet = fleet
+        super().__init__(fleet.url)
+
+    def close(self) -> None:
+        super().close()
+        self._fleet.stop()
+        self._session.server.ended = "this poolq.local() is closed; get results inside its block"
+        shared_memory.forget_removed()
+
+    def _open_session(self) -> Session:
+        return Session(self._url, self._fleet.shared_folder)

@@ -1,15 +1,13 @@
 """Pools in this process, with no queue."""
 
 import sys
-from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import Inputs, host_inputs
-from poolq_shared.checks import whole
+from poolq_shared.checks import whole_number
 from poolq_shared.config.devices import CPU, Device, parse_device
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.config.placement import streams_on
@@ -17,10 +15,9 @@ from poolq_shared.errors import ParameterMismatch
 from poolq_shared.host.cores import usable_cores
 from poolq_shared.host.memory import request_memory
 from poolq_shared.host.selection import local_devices
+from poolq_shared.jobs.run_tile import PoolTile
 from poolq_shared.pooling.plan import Plan, plan_for
 from poolq_shared.pooling.pooling import Pooling, require_pooling
-from poolq_shared.profile import Stage
-from poolq_shared.tiling.tiles import Supply, Tile
 
 if TYPE_CHECKING:
     from poolq_worker.engine import Engine
@@ -58,7 +55,7 @@ def pool(
     resolved = plan_for(pooling, *inputs)
     if out is not None:
         _check_out(out, array_type, resolved)
-    threads = whole("num_threads", num_threads, 0)
+    threads = whole_number("num_threads", num_threads, 0)
     if not threads:
         threads = usable_cores() if target == CPU and inputs.x.nbytes > _ONE_THREAD_BYTES else 1
     arrays = _engine(target).pool(resolved, inputs, out, threads)
@@ -72,15 +69,13 @@ def _engine(device: Device) -> "Engine":
     return engine_for(device)
 
 
-def pool_tile_here(
-    whole: Plan, tile: Tile, supply: Supply, config: ModelConfig
-) -> tuple[Sequence[Array], Sequence[Stage]]:
-    """Runs a tile in this process, on the first of its config's devices that this host has."""
+def tile_pooler(config: ModelConfig) -> PoolTile:
+    """Pools tiles in this process, on the first of the config's devices that this host has."""
     from poolq_worker.engine import Tuning, pool_tile
 
     device = local_devices(config)[0]
     tuning = Tuning(config.num_threads or usable_cores(), streams_on(config.num_streams, device))
-    return pool_tile(_engine(device), tuning, whole, tile, supply, request_memory(device, 1))
+    return partial(pool_tile, _engine(device), tuning, memory=request_memory(device, 1))
 
 
 def _named(device: str | None) -> Device | None:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
-from poolq.collect.collector import Tracker
+from poolq.collect.collector import Collector
 from poolq.collect.outcome_reader import deadline_after
 from poolq.outcome import Outcome
 from poolq_shared.errors import NotAllocated, NotFound, PoolqError, ResultNotReady, error_for
@@ -55,10 +55,10 @@ class Job:
     array([1, 3])
     """
 
-    def __init__(self, tracker: Tracker, index: int, id: str | None = None) -> None:
-        self._tracker = tracker
+    def __init__(self, collector: Collector, index: int, id: str | None = None) -> None:
+        self._collector = collector
         self._index = index
-        self._id = f"{tracker.batch}-{index}" if id is None else id
+        self._id = f"{collector.batch}-{index}" if id is None else id
 
     @property
     def id(self) -> str:
@@ -68,21 +68,21 @@ class Job:
     def status(self) -> StatusCode:
         """The job's outcome; else INFER_NOT_STARTED while queued and RESULT_NOT_READY running."""
         reason = self._wait(0)
-        return reason.status if reason else self._tracker.status(self._index)
+        return reason.status if reason else self._collector.status(self._index)
 
     def wait(self, timeout: float | None = None) -> StatusCode:
         """Blocks until the job ends or `timeout` seconds pass, and returns its status."""
         if reason := self._wait(timeout):
             return reason.status
-        self._tracker.write_files([self._index])
-        return self._tracker.status(self._index)
+        self._collector.write_files([self._index])
+        return self._collector.status(self._index)
 
     def outcome(self, timeout: float | None = None) -> Outcome:
         """How the job ended. After `timeout` seconds, raises InferNotStarted or ResultNotReady."""
         with outages_until(deadline_after(timeout)):
             if reason := self._wait(timeout):
                 raise reason
-            return self._tracker.outcome(self._index)
+            return self._collector.outcome(self._index)
 
     def result(self, timeout: float | None = None) -> Any:
         """The job's output, or the error of its status."""
@@ -90,7 +90,7 @@ class Job:
 
     def cancel(self) -> bool:
         """Cancels the job. False means that it had an outcome already."""
-        return batches.cancel_job(self._tracker.server, self._tracker.batch, self._index)
+        return batches.cancel_job(self._collector.server, self._collector.batch, self._index)
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._result_later().__await__()
@@ -100,7 +100,7 @@ class Job:
 
     async def _result_later(self) -> Any:
         in_thread = partial(asyncio.get_running_loop().run_in_executor, _waiters(os.getpid()))
-        patience, heard = self._tracker.server.patience, time.monotonic()
+        patience, heard = self._collector.server.patience, time.monotonic()
         while True:
             try:
                 if await in_thread(self.wait, _AWAIT_STEP) not in PENDING:
@@ -113,12 +113,14 @@ class Job:
 
     def _wait(self, timeout: float | None) -> PoolqError | None:
         """Waits for the outcome, and returns the reason if there is none."""
-        tracker, index, deadline = self._tracker, self._index, deadline_after(timeout)
+        collector, index, deadline = self._collector, self._index, deadline_after(timeout)
         try:
-            while not tracker.wait(lambda: index in tracker.records, deadline, f"job {self.id}"):
-                if index in tracker.records:
+            while not collector.wait(
+                lambda: index in collector.records, deadline, f"job {self.id}"
+            ):
+                if index in collector.records:
                     return ResultNotReady(f"job {self.id} is pooled, and waits for its stack")
-                if reason := batches.pending_reason(tracker.server, tracker.batch, index):
+                if reason := batches.pending_reason(collector.server, collector.batch, index):
                     return reason
         except NotFound as error:
             return error

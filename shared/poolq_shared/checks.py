@@ -13,7 +13,7 @@ from poolq_shared.errors import OutOfBounds, invalid, not_one_of
 from poolq_shared.limits import MAX_EXTENT
 
 
-def whole(field: str, value: Any, least: int, most: int = MAX_EXTENT) -> int:
+def whole_number(field: str, value: Any, least: int, most: int = MAX_EXTENT) -> int:
     """`value` as an int. Floats and booleans are refused, not rounded."""
     if type(value) is int and least <= value <= most:
         return value
@@ -69,4 +69,4 @@ def seconds_from_environment(variable: str, default: float) -> float:
 def as_shape(value: Any) -> tuple[int, ...]:
     if not is_sequence(value):
         raise invalid("a shape", value, "a tuple of whole numbers")
-    return tuple(whole("an axis of a shape", size, 0, 2**62) for size in value)
+    return tuple(whole_number("an axis of a shape", size, 0, 2**62) for size in value)

@@ -31,9 +31,11 @@ class PoolqError(Exception):
 class GeneralError(PoolqError):
     """Redis is unreachable, an output is not writable, or `time_limit` passed.
 
-    >>> connect("unix:///no/such/socket")
-    Traceback (most recent call last):
-    GeneralError: [ GENERAL_ERROR ] Redis at /no/such/socket is unreachable ...
+    >>> try:
+    ...     connect("unix:///no/such/socket")
+    ... except GeneralError as error:
+    ...     print(error)
+    [ GENERAL_ERROR ] Redis at /no/such/socket is unreachable ...
     """
 
     status = StatusCode.GENERAL_ERROR
@@ -44,7 +46,7 @@ class Unsupported(PoolqError):
 
     >>> pool(np.ones(4, complex), Pooling("max", 2))
     Traceback (most recent call last):
-    Unsupported: [ NOT_IMPLEMENTED ] dtype complex128 is not supported; ...
+    poolq.Unsupported: [ NOT_IMPLEMENTED ] dtype complex128 is not supported; ...
     """
 
     status = StatusCode.NOT_IMPLEMENTED
@@ -56,7 +58,7 @@ class NetworkNotLoaded(PoolqError):
     >>> config = ModelConfig(device="GPU.9", queue_timeout=0.1)
     >>> client.submit(np.ones(4), Pooling("max", 2), config).result()
     Traceback (most recent call last):
-    NetworkNotLoaded: [ NETWORK_NOT_LOADED ] no worker served GPU.9 ...
+    poolq.NetworkNotLoaded: [ NETWORK_NOT_LOADED ] no worker served GPU.9 ...
     """
 
     status = StatusCode.NETWORK_NOT_LOADED
@@ -67,7 +69,7 @@ class ParameterMismatch(PoolqError):
 
     >>> Pooling("max", kernel=0)
     Traceback (most recent call last):
-    ParameterMismatch: [ PARAMETER_MISMATCH ] kernel must be ...
+    poolq.ParameterMismatch: [ PARAMETER_MISMATCH ] kernel must be ...
     """
 
     status = StatusCode.PARAMETER_MISMATCH
@@ -78,7 +80,7 @@ class NotFound(PoolqError):
 
     >>> client.submit("missing.npy", Pooling("max", 2))
     Traceback (most recent call last):
-    NotFound: [ NOT_FOUND ] missing.npy: there is no such file
+    poolq.NotFound: [ NOT_FOUND ] missing.npy: there is no such file
     """
 
     status = StatusCode.NOT_FOUND
@@ -89,7 +91,7 @@ class OutOfBounds(PoolqError):
 
     >>> pool(np.ones(300), Pooling("max", 2, save_index=True, index_type="uint8"))
     Traceback (most recent call last):
-    OutOfBounds: [ OUT_OF_BOUNDS ] index_mode image has 300 positions ...
+    poolq.OutOfBounds: [ OUT_OF_BOUNDS ] index_mode image has 300 positions ...
     """
 
     status = StatusCode.OUT_OF_BOUNDS
@@ -109,12 +111,12 @@ class Unexpected(PoolqError):
 
 
 class RequestBusy(PoolqError):
-    """There is no room for the job now.
+    """Redis has no memory for the job now, or `max_async_requests` is reached.
 
     >>> config = ModelConfig(device="GPU.9", max_async_requests=1)
     >>> [client.submit(np.ones(4), Pooling("max", 2), config, block=False) for _ in range(2)]
     Traceback (most recent call last):
-    RequestBusy: [ REQUEST_BUSY ] max_async_requests is 1, ...
+    poolq.RequestBusy: [ REQUEST_BUSY ] max_async_requests is 1, ...
     """
 
     status = StatusCode.REQUEST_BUSY
@@ -140,7 +142,7 @@ class NotAllocated(PoolqError):
     >>> first = job.result()
     >>> client.job(job.id).result()
     Traceback (most recent call last):
-    NotAllocated: [ NOT_ALLOCATED ] the tensor is gone from Redis: ...
+    poolq.NotAllocated: [ NOT_ALLOCATED ] the tensor is gone from Redis: ...
     """
 
     status = StatusCode.NOT_ALLOCATED
@@ -151,7 +153,7 @@ class InferNotStarted(PoolqError):
 
     >>> client.submit(np.ones(4), Pooling("max", 2), ModelConfig(device="GPU.9")).result(0)
     Traceback (most recent call last):
-    InferNotStarted: [ INFER_NOT_STARTED ] job ... is queued, and no live worker ...
+    poolq.InferNotStarted: [ INFER_NOT_STARTED ] job ... is queued, and no live worker ...
     """
 
     status = StatusCode.INFER_NOT_STARTED
@@ -162,7 +164,7 @@ class NetworkNotRead(PoolqError):
 
     >>> client.submit(io.BytesIO(b"junk"), Pooling("max", 2))
     Traceback (most recent call last):
-    NetworkNotRead: [ NETWORK_NOT_READ ] the open file: the file is not ...
+    poolq.NetworkNotRead: [ NETWORK_NOT_READ ] the open file: the file is not ...
     """
 
     status = StatusCode.NETWORK_NOT_READ
@@ -174,13 +176,15 @@ class InferCancelled(PoolqError):
     >>> job = client.submit(np.ones(4), Pooling("max", 2), ModelConfig(device="GPU.9"))
     >>> job.cancel() and job.result()
     Traceback (most recent call last):
-    InferCancelled: [ INFER_CANCELLED ] the job was cancelled
+    poolq.InferCancelled: [ INFER_CANCELLED ] the job was cancelled
     """
 
     status = StatusCode.INFER_CANCELLED
 
 
 _BY_STATUS = {error.status: error for error in PoolqError.__subclasses__()}
+for _error in (PoolqError, *_BY_STATUS.values()):
+    _error.__module__ = "poolq"  # A traceback names it as users import it.
 _BRIEF = Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
 

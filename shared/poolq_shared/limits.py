@@ -32,3 +32,7 @@ MAX_SECONDS = 21 * 24 * 3600
 
 # The name of an array in a file.
 MAX_KEY_LENGTH = 1024
+
+
+# The silence after which the producer of an unfinished submission is taken for dead.
+SILENT_SECONDS = 60

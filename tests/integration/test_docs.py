@@ -17,14 +17,6 @@ BLOCKS = {
 }
 
 
-class _WithoutModule(doctest.OutputChecker):
-    """An example names an exception as users import it."""
-
-    def check_output(self, want, got, optionflags):
-        got = re.sub(r"^poolq_shared[\w.]*\.", "", got).replace("Unreachable:", "GeneralError:")
-        return super().check_output(want, got, optionflags)
-
-
 @pytest.mark.parametrize("page", BLOCKS)
 def test_a_pages_examples_run_in_order(page, served, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -37,7 +29,7 @@ def test_every_public_name_is_documented_and_its_examples_run(served):
     names = {name: getattr(poolq, name) for name in poolq.__all__}
     assert [name for name, value in names.items() if ">>>" not in value.__doc__] == []
     scope = {**names, "io": io, "np": np, "client": served.client, "url": served.url}
-    runner = doctest.DocTestRunner(_WithoutModule(), optionflags=doctest.ELLIPSIS)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for name, value in names.items():
         for example in doctest.DocTestFinder().find(value, name, globs=dict(scope)):
             runner.run(example)

@@ -153,8 +153,8 @@ def test_a_batch_is_exact_while_workers_join_and_leave_and_partitions_heal(site)
     parting = site.send(SLOW)
     leaving = site.running_on(parting)
     staying = second if leaving is first else first
-    leaving.process.terminate()
-    assert leaving.process.wait(60) == 0
+    leaving.terminate()
+    assert leaving.exit_code(60) == 0
     assert site.finished_by(site.send(BRIEF)) == staying.name
 
     outcomes = site.finish()

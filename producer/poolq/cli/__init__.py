@@ -4,14 +4,12 @@ import sys
 
 import click
 
+from poolq import __version__
 from poolq.cli.commands.batches import cancel, retry, wait
-from poolq.cli.commands.devices import devices
-from poolq.cli.commands.health import health
-from poolq.cli.commands.metrics import metrics
 from poolq.cli.commands.plan import plan
 from poolq.cli.commands.run import run, submit
-from poolq.cli.commands.status import status
-from poolq.cli.commands.worker import worker
+from poolq.cli.commands.status import health, metrics, status
+from poolq.cli.commands.worker import devices, worker
 from poolq.cli.display.terminal import say
 from poolq_shared.errors import PoolqError
 
@@ -20,7 +18,7 @@ from poolq_shared.errors import PoolqError
     commands=[run, submit, worker, plan, devices, status, wait, cancel, retry, metrics, health],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(package_name="poolq")
+@click.version_option(__version__)
 def poolq() -> None:
     """Pool tensors in bulk, on CPUs and GPUs.
 

@@ -1,4 +1,4 @@
-"""Turns the command line's inputs and output into orders."""
+"""Turns the command line's inputs and output into jobs."""
 
 import glob
 import os
@@ -10,12 +10,12 @@ import click
 
 from poolq.cli.manifest import reader as manifest
 from poolq.cli.options import settings_from, together
-from poolq.submit.output_names import orders_into, orders_onto, without_clashes
+from poolq.submit.output_names import into_folder, onto_stack, without_clashes
 from poolq_shared import formats
 from poolq_shared.errors import NotFound, ParameterMismatch
-from poolq_shared.jobs.arguments import Order, blank_order
+from poolq_shared.jobs.arguments import Arguments, common_arguments
 from poolq_shared.limits import MAX_LEVELS
-from poolq_shared.outputs import records as outputs
+from poolq_shared.outputs import records
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.storage.paths import real_path
 
@@ -47,13 +47,13 @@ input_options = together(
 )
 
 
-def read_orders(flags: dict[str, Any]) -> list[Order]:
-    """An order for each input. Only a manifest's may have an output yet."""
+def read_jobs(flags: dict[str, Any]) -> list[Arguments]:
+    """A job for each input. Only a manifest's may have an output yet."""
     listed, named = flags["manifest"], flags["inputs"]
     if bool(listed) == bool(named):
         raise click.UsageError("Give either INPUTS or --manifest.")
     pooling = _ANY_POOLING if listed else settings_from(flags)[0]
-    like = blank_order(pooling, flags["key"], flags["levels"], flags.get("overwrite", False))
+    like = common_arguments(pooling, flags["key"], flags["levels"], flags.get("overwrite", False))
     like = like._replace(
         mask=flags["mask"] and formats.load(flags["mask"]),
         indices=flags["indices"] and formats.load(flags["indices"], "indices"),
@@ -63,10 +63,10 @@ def read_orders(flags: dict[str, Any]) -> list[Order]:
     return [like._replace(x=path) for path in expand(named)]
 
 
-def expand(arguments: Iterable[str]) -> list[Path]:
+def expand(names: Iterable[str]) -> list[Path]:
     """The files that names, folders and patterns stand for. A missing name fails as a job."""
     paths: list[Path] = []
-    for argument in arguments:
+    for argument in names:
         path = Path(argument)
         is_folder = os.path.isdir(path)
         if is_folder and not formats.is_zarr(path) and not formats.is_zarr_folder(path):
@@ -81,10 +81,10 @@ def expand(arguments: Iterable[str]) -> list[Path]:
     return paths
 
 
-def with_outputs(orders: list[Order], flags: dict[str, Any]) -> list[Order]:
+def with_outputs(jobs: list[Arguments], flags: dict[str, Any]) -> list[Arguments]:
     """A folder or a pattern does not stand for what an earlier run of this command wrote."""
-    placed = _placed(orders, flags["out"], stack=flags["stack"])
-    written = {real_path(out) for out in {order.out for order in placed} if out}
+    placed = _placed(jobs, flags["out"], stack=flags["stack"])
+    written = {real_path(out) for out in {arguments.out for arguments in placed} if out}
     for name in ("mask", "indices", "manifest", "report"):
         if flags[name] is not None and real_path(flags[name]) in written:
             raise ParameterMismatch(
@@ -99,32 +99,34 @@ def with_outputs(orders: list[Order], flags: dict[str, Any]) -> list[Order]:
     )
 
     def is_own(path: Path) -> bool:
-        return path not in named and real_path(path) in made and outputs.recipe_of(path) is not None
+        return path not in named and real_path(path) in made and records.recipe_of(path) is not None
 
-    kept = orders if flags["manifest"] else [order for order in orders if not is_own(order.x)]
-    if 0 < len(kept) < len(orders):
+    kept = (
+        jobs if flags["manifest"] else [arguments for arguments in jobs if not is_own(arguments.x)]
+    )
+    if 0 < len(kept) < len(jobs):
         placed = _placed(kept, flags["out"], stack=flags["stack"])
     return list(without_clashes(placed))
 
 
-def _placed(orders: list[Order], out: str | None, *, stack: bool) -> list[Order]:
+def _placed(jobs: list[Arguments], out: str | None, *, stack: bool) -> list[Arguments]:
     """`out` is a file if it ends like one, and otherwise a folder."""
-    lacking = [order for order in orders if order.out is None]
+    lacking = [arguments for arguments in jobs if arguments.out is None]
     if out is None:
         if lacking or stack:
             raise click.UsageError("Missing option '-o' / '--out'.")
-        return orders
+        return jobs
     target = Path(out).absolute()
     is_folder = out.endswith(os.sep) or os.path.isdir(target) or not target.suffix
     if stack:
-        if len(lacking) < len(orders):
+        if len(lacking) < len(jobs):
             raise ParameterMismatch("--stack writes one file, so the manifest may name no outputs")
-        return list(orders_onto(target, orders))
+        return list(onto_stack(target, jobs))
     if is_folder and not formats.is_zarr(target):
-        return list(orders_into(target, orders))
+        return list(into_folder(target, jobs))
     if len(lacking) > 1:
         raise ParameterMismatch(
             f"there are {len(lacking)} inputs, so -o must be a folder, or one file with --stack"
         )
     formats.format_for(target)
-    return [order._replace(out=order.out or target) for order in orders]
+    return [arguments._replace(out=arguments.out or target) for arguments in jobs]

@@ -9,8 +9,8 @@ import click
 
 from poolq.cli.display.terminal import printable
 from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.worker_settings import DEFAULT_URL, URL_VARIABLE
 from poolq_shared.errors import PoolqError
-from poolq_shared.ledger.address import DEFAULT_URL, URL_VARIABLE
 from poolq_shared.pooling.pooling import COLORS, INDEX_TYPES, MODES, Pooling
 
 F = TypeVar("F", bound=Callable[..., Any])

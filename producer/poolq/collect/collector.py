@@ -1,32 +1,36 @@
-"""`Tracker`: collects one batch's outputs as its outcomes come."""
+"""`Collector`: takes one batch's outputs out of Redis, as arrays or into their files."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
-from poolq.collect.delivery import (
-    Delivery,
-    Fetched,
-    assembly_for,
-    finish_stack,
-    outcome_of,
-    tiles_gone,
-)
-from poolq.collect.outcome_reader import Feed
+from poolq.collect.outcome_reader import OutcomeReader
+from poolq.collect.stacking import finish_stack, save_rows
 from poolq.outcome import Outcome
-from poolq_shared.errors import NotFound, PoolqError
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.errors import NotAllocated, NotFound, PoolqError
 from poolq_shared.ledger import batches, stores
-from poolq_shared.ledger.batches import Entry
+from poolq_shared.ledger.batches import Entry, all_kept
 from poolq_shared.ledger.connection import Server
-from poolq_shared.ledger.tiles import all_kept
-from poolq_shared.outputs import records as outputs
+from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
+from poolq_shared.outputs.target import Target
+from poolq_shared.profile import Profile, profile_of
 from poolq_shared.status import StatusCode
-from poolq_shared.tiling.assembly import Assembly
-from poolq_shared.wire.messages import Result, Target, Tiling
+from poolq_shared.tiling.assembly import Assembly, MemoryAssembly
+from poolq_shared.tiling.blueprint import Blueprint
+from poolq_shared.wire.messages import Result, Tiling
+
+# A job's arrays, none if its file is written; its complete tiles; or why neither can be had.
+Fetched = list[Array] | DiskAssembly | PoolqError
 
 
-class Tracker(Feed):
+_NOTHING_RAN = profile_of()
+_KEPT = "Redis keeps the output, and retry_failed() writes it"
+
+
+class Collector(OutcomeReader):
     """Thread-safe. The one that submitted the batch writes output files as their jobs finish."""
 
     def __init__(
@@ -41,8 +45,9 @@ class Tracker(Feed):
         """`assembly` is where the outputs go, if the batch's jobs are tiles."""
         super().__init__(server, batch, size=size, owner=owner)
         self.on_collected: dict[int, Callable[[Outcome], None]] = {}
-        self.delivery = Delivery(assembly)
-        self.tiles: dict[int, Tracker] = {}  # For each unfinished job that was cut here.
+        self._assembly = assembly
+        self.tile_error: PoolqError | None = None  # The first that kept a tile out of it.
+        self.tiles: dict[int, Collector] = {}  # For each unfinished job that was cut here.
         self.is_stack = self._stack_written = False
         self._taken = 0
         self._collected: dict[int, Outcome] = {}
@@ -71,7 +76,7 @@ class Tracker(Feed):
 
     def glance(self, index: int) -> Outcome:
         """A finished job's outcome, without taking an array from whoever is to collect it."""
-        return self._collected.get(index) or outcome_of(*self.records[index])
+        return self._collected.get(index) or _outcome_of(*self.records[index])
 
     def write_files(self, indices: Iterable[int], *, again: bool = False) -> None:
         """Writes the files of those of these jobs that are finished. `again` retries failures."""
@@ -95,7 +100,7 @@ class Tracker(Feed):
             return next(iter(self.records))
 
     def take(self, index: int) -> Outcome:
-        """A finished job's outcome, of which neither this tracker nor Redis keeps anything."""
+        """A finished job's outcome, of which neither this collector nor Redis keeps anything."""
         with self._lock:
             outcome = self.outcome(index, with_neighbours=True)
             _, entry = self.records.pop(index)
@@ -124,7 +129,8 @@ class Tracker(Feed):
     def _note(self, entry: Entry) -> None:
         results = entry.report.results
         self.is_stack |= any(result.target and result.target.row for result in results)
-        if self._owner and any(map(self.delivery.goes_to_disk, results)):
+        to_disk = isinstance(self._assembly, DiskAssembly) or any(each.target for each in results)
+        if self._owner and to_disk:
             self._collect(entry, results)
         super()._note(entry)
 
@@ -146,7 +152,7 @@ class Tracker(Feed):
                 if gone and batches.was_written(self.server, self.batch, result.index):
                     fetched[position] = []
             safe = []
-            for result, outcome in self.delivery.deliver(entry, results, fetched):
+            for result, outcome in self._deliver(entry, results, fetched):
                 self._collected[result.index] = outcome
                 if outcome.output is not None and result.tensors:
                     safe.append(result.index)
@@ -157,6 +163,45 @@ class Tracker(Feed):
                 if notify := self.on_collected.pop(result.index, None):
                     notify(self._collected[result.index])
 
+    def _deliver(
+        self, entry: Entry, results: Sequence[Result], fetched: Sequence[Fetched]
+    ) -> Iterator[tuple[Result, Outcome]]:
+        profiles = [profile_of(*stages) for stages in entry.report.profiles]
+        unsaved = save_rows(results, fetched)
+        for result, arrays in zip(results, fetched, strict=True):
+            status, message, output, indices = result.status, result.message, None, None
+            try:
+                if isinstance(arrays, PoolqError):
+                    message = arrays.message
+                    status = arrays.status if result.target else status  # Its file is missing.
+                elif unsaved and result.target:
+                    raise unsaved
+                else:
+                    output, indices = self._place(result, arrays)
+            except PoolqError as error:
+                status, message = error.status, f"{error.message}; {_KEPT}"
+                self.tile_error = self.tile_error or error
+            outcome = _outcome_of(result, entry, profiles)
+            if output is not None or message != result.message:
+                outcome = replace(
+                    outcome, status=status, message=message, output=output, indices=indices
+                )
+            yield result, outcome
+
+    def _place(self, result: Result, arrays: list[Array] | DiskAssembly) -> tuple[Any, Any]:
+        target = result.target
+        if isinstance(arrays, DiskAssembly):
+            arrays.publish()
+        elif result.tile is not None and self._assembly is not None:
+            self._assembly.put(result.tile, arrays)
+            return result.tile, None
+        elif target is None:
+            output, indices, *_ = *arrays, None, None
+            return output, indices
+        elif arrays and target.row is None:
+            records.write(target, arrays)
+        return target and target.file, None
+
     def _gather(self, result: Result, tiling: Tiling) -> Fetched:
         """Collects the tiles of a job that its producer has cut."""
         tiles, target = self.tiles.pop(result.index, None), result.target
@@ -165,22 +210,28 @@ class Tracker(Feed):
             gathered = self._assemble(tiles, tiling, on_disk)
         except PoolqError as error:
             gathered = error
-        if isinstance(gathered, PoolqError) and on_disk and outputs.is_current(on_disk):
+        if isinstance(gathered, PoolqError) and on_disk and records.is_current(on_disk):
             return []  # Another handle has finished it.
         if isinstance(gathered, NotFound) and tiles is not None:
             tiles.discard()
         return gathered
 
-    def _assemble(self, tiles: "Tracker | None", tiling: Tiling, on_disk: Target | None) -> Fetched:
+    def _assemble(
+        self, tiles: "Collector | None", tiling: Tiling, on_disk: Target | None
+    ) -> Fetched:
         assembly = DiskAssembly.find(on_disk) if on_disk else None
         # If its owner has some tiles in memory, taking the rest would spoil both their copies.
         if not (tiles or assembly or all_kept(self.server, tiling.batch)):
-            return tiles_gone()
-        tiles = tiles or Tracker(
+            return _tiles_gone()
+        tiles = tiles or Collector(
             self.server, tiling.batch, assembly=assembly or assembly_for(tiling.blueprint, None)
         )
         tiles.collect_finished()
-        return tiles.delivery.completed()
+        assembled = tiles._assembly
+        assert isinstance(assembled, MemoryAssembly | DiskAssembly)
+        if assembled.pending(1):
+            return tiles.tile_error or _tiles_gone()
+        return assembled.arrays if isinstance(assembled, MemoryAssembly) else assembled
 
     def _finish_stack(self) -> bool:
         """Writes the stack once every job has an outcome. Returns whether they all have."""
@@ -198,3 +249,34 @@ class Tracker(Feed):
                     self._collected |= {i: replace(each, **failure) for i, each in done.items()}
                 self._stack_written = True
             return True
+
+
+def assembly_for(blueprint: Blueprint, target: Target | None) -> DiskAssembly | MemoryAssembly:
+    if target is None or target.row is not None:
+        return MemoryAssembly(blueprint.steps()[0])
+    return DiskAssembly.begin(target, blueprint)
+
+
+def _tiles_gone() -> NotAllocated:
+    return NotAllocated(
+        "the job's tiles are gone from Redis: another handle collected them, or they expired; "
+        "submit the job again"
+    )
+
+
+def _outcome_of(result: Result, entry: Entry, profiles: Sequence[Profile] = ()) -> Outcome:
+    """As the ledger has it, with no output."""
+    return Outcome(
+        result.index,
+        result.status,
+        result.message,
+        None,
+        None,
+        entry.attempts,
+        entry.worker,
+        entry.device,
+        entry.request,
+        entry.started,
+        entry.finished,
+        profiles[result.profile] if profiles and result.profile is not None else _NOTHING_RAN,
+    )

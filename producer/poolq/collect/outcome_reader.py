@@ -1,4 +1,4 @@
-"""`Feed`: reads one batch's outcomes from the ledger, and waits for them."""
+"""`OutcomeReader`: reads one batch's outcomes from the ledger, and waits for them."""
 
 import math
 import threading
@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from numbers import Real
 
-from poolq.monitor.batch_status import Survey
 from poolq_shared.errors import NotFound, invalid
-from poolq_shared.ledger import batches, fleet
+from poolq_shared.ledger import batches, fleet, overview
 from poolq_shared.ledger.batches import Entry
 from poolq_shared.ledger.connection import Server, outages_until
 from poolq_shared.status import StatusCode
@@ -20,9 +19,6 @@ _BLOCK_SECONDS = 1.0
 _SUBMITTING_PAUSE = 0.2
 
 
-Record = tuple[Result, Entry]
-
-
 def deadline_after(timeout: float | None) -> float:
     if timeout is None:
         return math.inf
@@ -31,14 +27,14 @@ def deadline_after(timeout: float | None) -> float:
     return time.monotonic() + float(timeout)
 
 
-class Feed:
+class OutcomeReader:
     """Thread-safe. `owner` says that this process submitted the batch."""
 
     def __init__(self, server: Server, batch: str, *, size: int = 0, owner: bool = False) -> None:
         self.server = server
         self.batch = batch
         self.size = size  # The jobs that are known to be recorded.
-        self.records: dict[int, Record] = {}
+        self.records: dict[int, tuple[Result, Entry]] = {}
         self.arrivals: list[int] = []
         self._owner = owner
         self._is_whole = False
@@ -66,8 +62,8 @@ class Feed:
     def await_all_recorded(self, deadline: float, name: str) -> bool:
         """Another process may still be adding jobs. One that falls silent is not waited for."""
         while not self._owner and not self._is_whole:
-            standing = Survey(self.server).of(self.batch)
-            if standing is None or standing.state != "submitting":
+            ((own, *tiles),) = overview.progress_of(self.server, [self.batch])
+            if overview.state_of(own, tiles)[0] != "submitting":
                 self.confirm(name)
                 self._is_whole = True
             elif time.monotonic() >= deadline:
@@ -96,7 +92,7 @@ class Feed:
         return True
 
     def trim(self) -> None:
-        """Drops from Redis, once a second, the outcomes that this feed has read."""
+        """Drops from Redis, once a second, the outcomes that this reader has read."""
         if self._position[0] - self._trimmed[0] >= 1000:
             self._trimmed = self._position
             batches.trim(self.server, self.batch, self._position)

@@ -3,20 +3,25 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import msgspec
 
 from poolq_shared.config.routing import start_a_worker
+from poolq_shared.config.worker_settings import resolve_url
+from poolq_shared.errors import PoolqError
 from poolq_shared.ledger import batches, overview
-from poolq_shared.ledger.connection import Server
+from poolq_shared.ledger.connection import Server, outages_until
+from poolq_shared.ledger.fleet import live_workers
 from poolq_shared.ledger.overview import Progress
 from poolq_shared.status import StatusCode
 from poolq_shared.wire.messages import Result
 
-# A producer that has added nothing to an unsealed batch for this long has most likely died.
-SILENT_SECONDS = 60
 # Reads of a batch's outcomes in one look. A later look carries on from there.
 _MOST_READS = 8
+_FINISHED_SHOWN = 10
+_WORKER_FIELDS = ("name", "device", "pid", "slots", "busy", "memory", "allow")
 # What differs between two failures of one cause: the file, and the numbers.
 _PARTICULARS = re.compile(r"^.*?\.\w+(?=:? )|/\S+|\d[\d,]*", re.DOTALL)
 
@@ -31,7 +36,7 @@ class Cause(msgspec.Struct):
     example: str
 
 
-class Standing(msgspec.Struct):
+class BatchStatus(msgspec.Struct):
     """One batch. `rate` is in jobs a second, and counts the finished share of tiled ones."""
 
     batch: str
@@ -51,49 +56,82 @@ class Standing(msgspec.Struct):
     failures: list[Cause] = []
 
 
-class Survey:
+class Monitor:
     """Remembers how far it has read, so that looking again is cheap."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, url: str | None) -> None:
+        self._server = Server(resolve_url(url))
+        self._server.info()
         self._positions: dict[str, tuple[int, int]] = {}
         self._causes: dict[str, dict[object, Cause]] = defaultdict(dict)
 
-    def of(self, batch: str) -> Standing | None:
-        return next(iter(self._standings([batch])), None)
+    def glance(self, batch: str) -> BatchStatus | None:
+        """None if Redis does not hold the batch, or does not answer."""
+        with suppress(PoolqError), outages_until(0):
+            return next(iter(self._statuses([batch])), None)
+        return None
 
-    def look_up(self, batch: str, index: int | None, id: str) -> Standing:
+    def look_up(self, batch: str, index: int | None, id: str) -> BatchStatus:
         """Raises NotFound unless Redis holds the batch, or that job of it."""
-        standing = self.of(batch)
-        if standing is None or (index is not None and index >= standing.size):
+        status = next(iter(self._statuses([batch])), None)
+        if status is None or (index is not None and index >= status.size):
             raise batches.unknown(id)
-        return standing
+        return status
 
-    def all(self, finished: int) -> list[Standing]:
-        """The unfinished batches, then the last that finished."""
-        listed = overview.unfinished_batches(self._server)
-        listed += overview.finished_batches(self._server, finished)
+    def fleet(self) -> dict[str, Any]:
+        """The workers, the queues, the unfinished batches, and the last that finished."""
+        server = self._server
+        listed = overview.unfinished_batches(server)
+        listed += overview.finished_batches(server, _FINISHED_SHOWN)
         for gone in self._causes.keys() - listed:
             del self._causes[gone]
             self._positions.pop(gone, None)
-        return self._standings(list(dict.fromkeys(listed)))
+        workers, load = live_workers(server), overview.load_of(server)
+        devices = [
+            {
+                "device": device,
+                "workers": len(own := [worker for worker in workers if worker.device == device]),
+                "slots": sum(worker.slots for worker in own),
+                "busy": sum(worker.busy for worker in own),
+            }
+            for device in sorted({worker.device for worker in workers})
+        ]
+        return {
+            "workers": [{name: getattr(each, name) for name in _WORKER_FIELDS} for each in workers],
+            "devices": devices,
+            "queues": [queue._asdict() for queue in load.queues],
+            "requests": {"unfinished": load.unfinished, "running": load.running},
+            "batches_unfinished": overview.count_unfinished(server),
+            "room_bytes": load.room,
+            "batches": list(map(self.with_failures, self._statuses([*dict.fromkeys(listed)]))),
+        }
 
-    def with_failures(self, standing: Standing) -> Standing:
-        causes, batch = self._causes[standing.batch], standing.batch
+    def job(self, batch: str, index: int) -> PoolqError | Result:
+        """A job's `status` and `message`. It collects nothing."""
+        if reason := batches.pending_reason(self._server, batch, index):
+            return reason
+        for entry in batches.entries(self._server, batch):
+            for result in entry.report.results:
+                if result.index == index:
+                    return result
+        raise batches.unknown(f"the outcome of job {index}")
+
+    def with_failures(self, status: BatchStatus) -> BatchStatus:
+        causes, batch = self._causes[status.batch], status.batch
         for _ in range(_MOST_READS):
-            if sum(cause.count for cause in causes.values()) >= standing.failed:
+            if sum(cause.count for cause in causes.values()) >= status.failed:
                 break
             position = self._positions.get(batch, (0, 0))
             for entry in batches.read_entries(self._server, batch, position, 0):
                 self._positions[batch] = entry.position
                 _count_failures(entry.report.results, causes)
-        standing.failures = sorted(causes.values(), key=lambda cause: -cause.count)
-        return standing
+        status.failures = sorted(causes.values(), key=lambda cause: -cause.count)
+        return status
 
-    def _standings(self, ids: Sequence[str]) -> list[Standing]:
+    def _statuses(self, ids: Sequence[str]) -> list[BatchStatus]:
         found = overview.progress_of(self._server, ids)
         return [
-            _standing(own, tiles)
+            _status_of(own, tiles)
             for own, *tiles in found
             if tiles or (own.created and not own.parent)
         ]
@@ -106,21 +144,15 @@ def _count_failures(results: Sequence[Result], causes: dict[object, Cause]) -> N
             causes.setdefault(cause_of(result.status, result.message), first).count += 1
 
 
-def _standing(own: Progress, tiles: list[Progress]) -> Standing:
-    size = max([own.size, *(int(each.parent.split(":")[1]) + 1 for each in tiles)])
+def _status_of(own: Progress, tiles: list[Progress]) -> BatchStatus:
+    state, size = overview.state_of(own, tiles)
     progress = own.finished + sum(each.finished / (each.size + each.later) for each in tiles)
     started = min((each.started for each in (own, *tiles) if each.started), default=None)
-    if size > own.size or own.grown:
-        heard = max(own.grown or 0, *(each.latest or each.created or 0 for each in tiles), 0)
-        is_idle = all(each.finished == each.size for each in (own, *tiles))
-        state = "abandoned" if is_idle and own.now - heard > SILENT_SECONDS else "submitting"
-    else:
-        state = "finished" if own.finished >= size else "running" if started else "queued"
     ended = own.latest if own.finished >= size and own.latest else own.now
     pooled = progress - own.settled - own.cancelled
     rate = pooled / (ended - started) if started and ended > started and pooled > 0 else None
     routes = next((each.unserved for each in (own, *tiles) if each.unserved), None)
-    return Standing(
+    return BatchStatus(
         own.id,
         state,
         size,

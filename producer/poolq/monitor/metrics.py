@@ -10,19 +10,21 @@ from prometheus_client.registry import Collector
 from poolq_shared.config.devices import parse_device
 from poolq_shared.config.model_config import PRIORITIES
 from poolq_shared.config.routing import ANY, routes_served
+from poolq_shared.config.worker_settings import resolve_url
 from poolq_shared.errors import PoolqError
 from poolq_shared.ledger.connection import Server, outages_until
-from poolq_shared.ledger.fleet import Worker, live_workers
+from poolq_shared.ledger.fleet import live_workers
 from poolq_shared.ledger.overview import Load, load_of
+from poolq_shared.wire.messages import Worker
 
 # These are reported even at 0, since an autoscaler cannot act on a series that is missing.
 _USUAL_DEVICES = (ANY, "CPU", "GPU")
 
 
-def serve(server: Server, host: str, port: int) -> int:
+def serve(url: str | None, host: str, port: int) -> int:
     """Serves from a thread, and returns the port."""
     registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Ledger(server))
+    registry.register(_Ledger(Server(resolve_url(url))))
     return start_http_server(port, host, registry)[0].server_port
 
 
@@ -67,10 +69,10 @@ def _metrics(load: Load, workers: list[Worker]) -> Iterator[Metric]:
     )
 
 
-def _metric(name: str, meaning: str, labels: str, values: Mapping[str, float]) -> Metric:
+def _metric(name: str, about: str, labels: str, values: Mapping[str, float]) -> Metric:
     """`labels` and each key of `values` are words with spaces between them."""
     family = name.removesuffix("_total")
-    metric = Metric(f"poolq_{family}", meaning, "gauge" if family == name else "counter")
+    metric = Metric(f"poolq_{family}", about, "gauge" if family == name else "counter")
     for key, value in values.items():
         metric.add_sample(
             f"poolq_{name}", dict(zip(labels.split(), key.split(), strict=True)), value

@@ -2,78 +2,80 @@
 
 import os
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from poolq_shared import formats
 from poolq_shared.errors import ParameterMismatch
-from poolq_shared.jobs.arguments import PATHS, Order, name_of, path_of
-from poolq_shared.jobs.recipe import stored_path
+from poolq_shared.jobs.arguments import PATHS, Arguments, name_of, path_of
 from poolq_shared.outputs.stack import check_stack
-from poolq_shared.storage.paths import real_path
-from poolq_shared.wire.messages import Row
+from poolq_shared.outputs.target import Row, stored_path
+from poolq_shared.storage.paths import real_path, real_path_by_folder
 
 # These modes give a type that no picture holds.
 _WIDENING = ("sum", "lp", "gem")
 
 
-def orders_into(folder: Path, orders: Iterable[Order]) -> Iterable[Order]:
-    """Gives each order an output, if it has none."""
-    for index, order in enumerate(orders):
-        yield order if order.out else order._replace(out=folder / _name_for(index, order))
+def into_folder(folder: Path, jobs: Iterable[Arguments]) -> Iterable[Arguments]:
+    """Gives each job an output, if it has none."""
+    for index, arguments in enumerate(jobs):
+        yield (
+            arguments
+            if arguments.out
+            else arguments._replace(out=folder / _name_for(index, arguments))
+        )
 
 
-def orders_onto(stack: Path, orders: Iterable[Order]) -> Iterable[Order]:
-    """Gives each order a row. Its id is its name, or its path as given, or its index."""
+def onto_stack(stack: Path, jobs: Iterable[Arguments]) -> Iterable[Arguments]:
+    """Gives each job a row. Its id is its name, or its path as given, or its index."""
     check_stack(stack)
-    for index, order in enumerate(orders):
-        name = order.name or (order.x if isinstance(order.x, PATHS) else str(index))
-        yield order._replace(out=stack, row=Row(index, stored_path(name)))
+    for index, arguments in enumerate(jobs):
+        name = arguments.name or (arguments.x if isinstance(arguments.x, PATHS) else str(index))
+        yield arguments._replace(out=stack, row=Row(index, stored_path(name)))
 
 
-def without_clashes(orders: Iterable[Order]) -> Iterable[Order]:
-    """Passes orders on, and raises at one that would write over another's input or output."""
+def without_clashes(jobs: Iterable[Arguments]) -> Iterable[Arguments]:
+    """Passes jobs on, and raises at one that would write over another's input or output."""
     outputs: dict[str, object] = {}
     inputs: set[str] = set()
-    is_new_stack, real_folder = False, cache(real_path)
+    is_new_stack = False
+    # Nothing runs until all are checked, so each folder is resolved only once.
+    resolve = partial(real_path_by_folder, real_folder=cache(real_path))
 
-    def resolve(path: Path | str) -> str:
-        """Nothing runs until all are checked, so each folder is resolved only once."""
-        folder, name = os.path.split(path)
-        if name in ("", ".", "..") or os.path.islink(path):
-            return real_path(path)
-        return os.path.join(real_folder(folder), name)
-
-    for index, order in enumerate(orders):
-        if order.row is not None and order.out is not None and not index:
-            is_new_stack = not os.path.lexists(order.out)
+    for index, arguments in enumerate(jobs):
+        if arguments.row is not None and arguments.out is not None and not index:
+            is_new_stack = not os.path.lexists(arguments.out)
         if is_new_stack:  # Its one output is no file yet, and so no input.
-            yield order
+            yield arguments
             continue
-        source = name_of(order.x)
+        source = name_of(arguments.x)
         if source is not None:
             inputs.add(real_source := resolve(source))
             if real_source in outputs:
                 raise _both(source)
-        if order.out is not None and (order.row is None or not outputs):
-            real, name = resolve(order.out), source or f"input {index}"
+        if arguments.out is not None and (arguments.row is None or not outputs):
+            real, name = resolve(arguments.out), source or f"input {index}"
             if real in outputs:
                 raise ParameterMismatch(
-                    f"{outputs[real]} and {name} would both be written to {order.out}; "
+                    f"{outputs[real]} and {name} would both be written to {arguments.out}; "
                     "rename one, or give them different outputs"
                 )
             if real in inputs:
-                raise _both(order.out)
+                raise _both(arguments.out)
             outputs[real] = name
-        yield order
+        yield arguments
 
 
-def _name_for(index: int, order: Order) -> str:
+def _name_for(index: int, arguments: Arguments) -> str:
     """A file keeps its name if its format holds the result, and an array is called by its index."""
-    path = order.x if isinstance(order.x, Path) else path_of(order.x) or Path(f"{index}.npy")
+    path = (
+        arguments.x
+        if isinstance(arguments.x, Path)
+        else path_of(arguments.x) or Path(f"{index}.npy")
+    )
     suffix = formats.suffix_of(path) if formats.is_known(path) else ""
-    stem, pooling = path.name[: len(path.name) - len(suffix)], order.pooling
-    if order.levels:
+    stem, pooling = path.name[: len(path.name) - len(suffix)], arguments.pooling
+    if arguments.levels:
         return f"{stem}.ome.zarr"
     if pooling.save_index and pooling.input_shape is None:
         return f"{stem}.npz"

@@ -1,51 +1,84 @@
-"""Feeds one batch to the ledger, packing small jobs into requests."""
+"""Packs a batch's small jobs into requests, and records those in the ledger."""
 
+import hashlib
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache, partial
 
-from poolq.collect.collector import Tracker
-from poolq.submit.packing import Packer
-from poolq.submit.payload import Cargo
+from poolq.collect.collector import Collector
+from poolq.submit import payload
 from poolq.submit.session import Session
+from poolq_shared.arrays.dtypes import Array
 from poolq_shared.config.model_config import ModelConfig, config_to_dict
 from poolq_shared.errors import OutOfBounds
-from poolq_shared.ledger.recording import Draft
+from poolq_shared.host import shared_memory
+from poolq_shared.ledger.recording import NewRequest
 from poolq_shared.ledger.stores import CHUNK, Field, to_fields
 from poolq_shared.limits import MAX_BATCH_JOBS
-from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
-from poolq_shared.wire.messages import FORMAT, JobSpec, Request, Result, encode
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.wire.messages import JobSpec, Result, encode
 
 # What Redis spends on a job besides its tensors.
 _JOB_OVERHEAD = 256
+# Each of an input, a mask or indices, an output and its indices starts a page.
+_SEGMENT_SLACK = 4 * shared_memory.ALIGNMENT
+# Past these, a request's fixed cost no longer shows beside that of its jobs.
+_PACK_JOBS = 256
+_PACK_BYTES = 2 * CHUNK
+# Files that workers read do not pass through Redis.
+_PACK_READ_BYTES = 2**26
+# Requests for each slot of the fleet, so that a small batch still spreads evenly.
+_REQUESTS_PER_SLOT = 4
 
 
-class Recorder:
+class PackCounter:
+    """Counts the jobs of the open request. With no `expected` total, packs grow with the batch."""
+
+    def __init__(self, expected: int = 0, slots: int = 1, most: int = _PACK_JOBS) -> None:
+        self._most = most
+        self._expected = expected
+        self._shares = _REQUESTS_PER_SLOT * max(slots, 1)
+        self.total = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self.jobs = self._bytes = 0
+        self._limit = min(max(self._expected, self.total) // self._shares, self._most)
+
+    def add(self, config: ModelConfig, sent: int, returned: int, read: int) -> bool:
+        """Counts a job by its bytes, and says whether the request must go now."""
+        self.total += 1
+        self.jobs += 1
+        self._bytes += sent + returned + read * _PACK_BYTES // _PACK_READ_BYTES
+        # An array beyond one chunk is not copied, so it must go before the caller can change it.
+        alone = sent > CHUNK or config.performance == "latency"
+        return alone or self.jobs >= self._limit or self._bytes >= _PACK_BYTES
+
+
+class Packer:
     """The jobs appended to it are all recorded once `flush` returns."""
 
     def __init__(
         self,
         session: Session,
-        tracker: Tracker,
-        packer: Packer,
+        collector: Collector,
+        counter: PackCounter,
         config: ModelConfig,
-        gate_of: Callable[[ModelConfig], str],
+        owner: str,
         *,
         growing: bool = False,
         endless: bool = False,
         parent: str = "",
     ) -> None:
-        """`parent` is the request of the job that its jobs are the tiles of."""
-        self.tracker = tracker
-        self._session = session
-        self._packer = packer
-        self._config = config
-        self._gate_of = gate_of
-        self._growing = growing
+        """The requests of one `owner` and config share one `max_async_requests`.
+
+        `parent` is the request of the job that its jobs are the tiles of.
+        """
+        self._session, self._collector, self._counter = session, collector, counter
+        self._config, self._owner, self._growing, self._parent = config, owner, growing, parent
         self._most_jobs = math.inf if endless else MAX_BATCH_JOBS
-        self._parent = parent
-        self.later = 0  # How many tiles will follow those that are appended.
         self._writes_files = False
+        self.later = 0  # How many tiles will follow those that are appended.
         self._start_pack()
 
     def _start_pack(self) -> None:
@@ -55,34 +88,45 @@ class Recorder:
         self._settled: list[Result] = []
         self._room = 0
         self._segments: dict[int, str] = {}
-        self._packer.reset()
+        self._counter.reset()
 
     @property
     def total(self) -> int:
-        return self._packer.total
+        return self._counter.total
 
-    def append(self, cargo: Cargo, *, block: bool = True, settled: Result | None = None) -> None:
+    def append(
+        self,
+        spec: JobSpec,
+        pooling: Pooling,
+        config: ModelConfig,
+        arrays: Sequence[Array] = (),
+        output_bytes: int = 0,
+        *,
+        block: bool = True,
+        settled: Result | None = None,
+    ) -> None:
         """`settled` is the outcome of a job that need not run, or cannot."""
-        spec = cargo.spec
-        if cargo.pooling is not self._pooling or cargo.config is not self._config:
-            if (cargo.pooling, cargo.config) != (self._pooling, self._config):
+        if pooling is not self._pooling or config is not self._config:
+            if (pooling, config) != (self._pooling, self._config):
                 self.flush()
-            self._pooling, self._config = cargo.pooling, cargo.config
+            self._pooling, self._config = pooling, config
         if settled is not None:
             self._settled.append(settled)
-        is_large = cargo.input_bytes > CHUNK and not spec.stamp
-        if is_large and (segment := self._session.segment(cargo.segment_bytes, block=block)):
+        sent, by_worker = 0, spec.target is not None and spec.target.by_worker
+        for array in arrays:
+            sent += array.nbytes
+        room = sent if by_worker else sent + output_bytes
+        is_large = sent > CHUNK and not spec.stamp
+        if is_large and (segment := self._session.segment(room + _SEGMENT_SLACK, block=block)):
             self._segments[spec.index] = segment
-            cargo.move_to(segment)
+            arrays, room = payload.move_to(segment, spec, arrays), 0
         self._specs.append(spec)
-        self._fields += to_fields(spec.index, cargo.arrays)
-        self._room += cargo.room + _JOB_OVERHEAD
-        if spec.target is not None and not spec.target.by_worker:
+        self._fields += to_fields(spec.index, arrays)
+        self._room += room + _JOB_OVERHEAD
+        if spec.target is not None and not by_worker:
             self._writes_files = True
-        is_full = self._packer.add(
-            cargo.config, cargo.input_bytes, cargo.output_bytes, cargo.read_bytes
-        )
-        if is_full or spec.tiling is not None:
+        read = spec.x.nbytes if spec.stamp and spec.x else 0
+        if self._counter.add(config, sent, output_bytes, read) or spec.tiling is not None:
             self.record(block=block)
 
     def flush(self) -> None:
@@ -91,43 +135,50 @@ class Recorder:
 
     def record(self, *, block: bool = True) -> None:
         """Records the open pack, even if it is empty."""
-        tracker, total, count = self.tracker, self.total, len(self._specs)
+        collector, total, count = self._collector, self.total, len(self._specs)
         if total > self._most_jobs:
             raise too_many_jobs()
-        pooling = pooling_to_dict(self._pooling) if self._pooling else {}
-        description = encode(Request(FORMAT, pooling, config_to_dict(self._config), self._specs))
-        draft = Draft(
-            batch=tracker.batch,
+        new = NewRequest(
+            batch=collector.batch,
             first=total - count,
-            count=count,
-            gate=self._gate_of(self._config),
+            jobs=self._specs,
+            pooling=self._pooling,
             config=self._config,
-            description=description,
+            gate=gate_of(self._owner, self._config),
             fields=self._fields,
             settled=self._settled,
-            room=self._room + len(description),
+            tensor_room=self._room,
             growing=self._growing,
-            tiling=self._specs[0].tiling if count else None,
             parent=self._parent,
             later=self.later,
         )
-        arena = self._session.arena
+        shm_pool = self._session.shm_pool
         try:
-            self._session.record(draft, block=block)
+            self._session.record(new, block=block)
         except BaseException:
             for segment in self._segments.values():
-                assert arena is not None
-                arena.remove(segment)
+                assert shm_pool is not None
+                shm_pool.remove(segment)
             raise
         for index, segment in self._segments.items():
-            assert arena is not None
-            arena.lend(segment, tracker.batch)
-            tracker.on_collected[index] = partial(arena.take_back, segment)
-        tracker.size = total
-        self._session.follow(tracker, writes_files=self._writes_files)
+            assert shm_pool is not None
+            shm_pool.lend(segment, collector.batch)
+            collector.on_collected[index] = partial(shm_pool.take_back, segment)
+        collector.size = total
+        self._session.follow(collector, writes_files=self._writes_files)
         self._start_pack()
         if self._writes_files and total > count:
-            tracker.refresh()
+            collector.refresh()
+
+
+def gate_of(owner: str, config: ModelConfig) -> str:
+    """Names the requests that share one `max_async_requests`: a batch's, or a client's."""
+    return f"{owner}:{_digest(config)}"
+
+
+@lru_cache(maxsize=256)
+def _digest(config: ModelConfig) -> str:
+    return hashlib.blake2b(encode(config_to_dict(config)), digest_size=8).hexdigest()
 
 
 def too_many_jobs() -> OutOfBounds:

@@ -5,19 +5,19 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from poolq.collect.collector import Tracker
+from poolq.collect.collector import Collector
 from poolq.submit.session import Session
 from poolq.submit.submission import Submission
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import GeneralError, NotAllocated, PoolqError, error_for
-from poolq_shared.jobs.arguments import Order
+from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.ledger import batches, stores
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
 from poolq_shared.wire.messages import JobSpec, Request, Result, decode_request
 
 
-def resubmit_failed(session: Session, old: Tracker) -> Tracker:
+def resubmit_failed(session: Session, old: Collector) -> Collector:
     server = session.server
     failed = defaultdict(list)
     for _, (result, entry) in sorted(old.records.items()):
@@ -47,10 +47,10 @@ def resubmit_failed(session: Session, old: Tracker) -> Tracker:
             _add_again(session, submission, store, request, failed[store], joins)
         submission.finish()
     if requests:
-        batches.note(server, old.batch, "retried", submission.tracker.batch)
+        batches.note(server, old.batch, "retried", submission.collector.batch)
     for store in requests:
         batches.release(server, store, [result.index for result in failed[store]])
-    return submission.tracker
+    return submission.collector
 
 
 def _add_again(
@@ -61,25 +61,25 @@ def _add_again(
     results: list[Result],
     joins: str,
 ) -> None:
-    like = Order(None, Pooling(**request.pooling), config=ModelConfig(**request.config))
+    like = Arguments(None, Pooling(**request.pooling), config=ModelConfig(**request.config))
     specs = {spec.index: spec for spec in request.jobs}
     for result in results:
         spec = specs[result.index]
         (arrays,) = stores.read_jobs(session.server, store, [(spec.index, spec.tensors())])
-        order = _order(spec, like, joins)
+        arguments = _arguments_of(spec, like, joins)
         if isinstance(arrays, PoolqError):
-            submission.add_refused(order._replace(x=None), arrays)
+            submission.add_refused(arguments._replace(x=None), arrays)
         elif arrays or spec.source:
             x, mask, indices = spec.inputs(arrays)
             # A file is read anew, as it may have been put right.
-            submission.add(order._replace(x=order.x or x, mask=mask, indices=indices))
+            submission.add(arguments._replace(x=arguments.x or x, mask=mask, indices=indices))
         else:
-            submission.add_refused(order, error_for(result.status, result.message))
+            submission.add_refused(arguments, error_for(result.status, result.message))
 
 
-def _order(spec: JobSpec, like: Order, joins: str) -> Order:
-    order = like._replace(x=os.fsdecode(spec.source) or None, key=spec.key, levels=spec.levels)
+def _arguments_of(spec: JobSpec, like: Arguments, joins: str) -> Arguments:
+    arguments = like._replace(x=os.fsdecode(spec.source) or None, key=spec.key, levels=spec.levels)
     if (target := spec.target) is None:
-        return order
+        return arguments
     row = target.row and replace(target.row, joins=joins or target.row.joins)
-    return order._replace(out=target.file, overwrite=target.overwrite, row=row)
+    return arguments._replace(out=target.file, overwrite=target.overwrite, row=row)

@@ -1,4 +1,7 @@
-"""What the handles of one client share: its connection, and its wait for room in Redis."""
+"""What the handles of one client share: its connection, and its wait for room.
+
+Room is Redis's memory, as the ledger counts it: each request reserves the bytes of its tensors.
+"""
 
 import math
 import os
@@ -6,13 +9,13 @@ import secrets
 import time
 from contextlib import suppress
 
-from poolq.collect.collector import Tracker
-from poolq.collect.uncollected import Unsettled
-from poolq.submit.shm_pool import Arena
+from poolq.collect.collector import Collector
+from poolq.collect.uncollected import Uncollected
+from poolq.submit.shm_pool import ShmPool
 from poolq_shared.errors import OutOfBounds, PoolqError, RequestBusy
 from poolq_shared.ledger import fleet, recording
 from poolq_shared.ledger.connection import Server, outages_until
-from poolq_shared.ledger.recording import Draft, NoRoom
+from poolq_shared.ledger.recording import NewRequest, NoRoom
 
 # The rest of `maxmemory` is for the allocator's rounding, the ledger and Redis's buffers.
 _BUDGET_SHARE = 0.6
@@ -31,9 +34,9 @@ class Session:
         self.server = Server(url)
         self.id = secrets.token_hex(8)
         self._pid = os.getpid()
-        self.arena = Arena(shared_folder) if shared_folder else None
+        self.shm_pool = ShmPool(shared_folder) if shared_folder else None
         self._maxmemory = int(self.server.info()["maxmemory"])
-        self._unsettled = Unsettled()
+        self._uncollected = Uncollected()
 
     @property
     def most_room(self) -> float:
@@ -43,17 +46,17 @@ class Session:
     def free_room(self) -> int:
         return self._budget(0) - recording.room_taken(self.server)
 
-    def follow(self, tracker: Tracker, *, writes_files: bool) -> None:
+    def follow(self, collector: Collector, *, writes_files: bool) -> None:
         """Lets a wait for room collect this batch's finished outputs."""
         self._forget_parents_batches()
-        self._unsettled.add(tracker, writes_files=writes_files)
+        self._uncollected.add(collector, writes_files=writes_files)
 
-    def record(self, draft: Draft, *, block: bool) -> None:
+    def record(self, new: NewRequest, *, block: bool) -> None:
         """Records a request, waiting for room unless nothing in progress can free any."""
         moved = time.monotonic()
-        while full := recording.record(self.server, draft, self._budget(draft.room), block=block):
+        while full := recording.record(self.server, new, self._budget(new.room), block=block):
             if not block:
-                raise self._busy(draft)
+                raise self._busy(new)
             if self._collect_own() or recording.await_room(self.server, full, _WAIT_STEP):
                 moved = time.monotonic()
             else:
@@ -62,28 +65,28 @@ class Session:
                 if not full.stalled:
                     moved = time.monotonic()
                 elif time.monotonic() - moved > _STALL_SECONDS:
-                    raise self._busy(draft)
+                    raise self._busy(new)
 
     def segment(self, size: int, *, block: bool) -> str | None:
         """A segment of shared memory to fill, or None if Redis has to carry the data."""
         self._forget_parents_batches()
-        arena = self.arena
-        if arena is None:
+        shm_pool = self.shm_pool
+        if shm_pool is None:
             return None
-        segment = arena.reuse(size)
-        if segment is None and arena.is_crowded(size):
-            if not self._collect_own() and block and arena.lent >= _SEGMENTS_AHEAD:
+        segment = shm_pool.reuse(size)
+        if segment is None and shm_pool.is_crowded(size):
+            if not self._collect_own() and block and shm_pool.lent >= _SEGMENTS_AHEAD:
                 recording.await_room(self.server, NoRoom(False, b"$"), _WAIT_STEP)
                 self._collect_own()
-            segment = arena.reuse(size)
+            segment = shm_pool.reuse(size)
             if segment is None:
-                arena.sweep(arena.lent_now(), recording.room_by_batch(self.server))
-        return segment or arena.create(size)
+                shm_pool.sweep(shm_pool.lent_now(), recording.room_by_batch(self.server))
+        return segment or shm_pool.create(size)
 
     def close(self) -> None:
         self._forget_parents_batches()
         with suppress(PoolqError), outages_until(0):
-            self._unsettled.write_finished()
+            self._uncollected.write_finished()
         self.server.close()
 
     def _budget(self, room: int) -> int:
@@ -100,19 +103,19 @@ class Session:
 
     def _collect_own(self) -> bool:
         self._forget_parents_batches()
-        return self._unsettled.collect_some()
+        return self._uncollected.collect_some()
 
     def _forget_parents_batches(self) -> None:
         """After a fork, their outputs are the parent's to collect."""
         if self._pid != os.getpid():
-            self._pid, self._unsettled = os.getpid(), Unsettled()
-            self.arena = self.arena and Arena(self.arena.folder)
+            self._pid, self._uncollected = os.getpid(), Uncollected()
+            self.shm_pool = self.shm_pool and ShmPool(self.shm_pool.folder)
 
-    def _busy(self, draft: Draft) -> RequestBusy:
+    def _busy(self, new: NewRequest) -> RequestBusy:
         holders = recording.room_by_batch(self.server).most_common(5)
         named = ", ".join(f"{batch} ({size:,} bytes)" for batch, size in holders)
         advice = f"collect or retry these batches: {named}; or " if holders else ""
         return RequestBusy(
-            f"Redis has no room for {draft.room:,} more bytes; {advice}raise its maxmemory, "
+            f"Redis has no room for {new.room:,} more bytes; {advice}raise its maxmemory, "
             "or remove what else fills it"
         )

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Container
 
 from poolq.outcome import Outcome
-from poolq_shared.host import shared_memory as segments
+from poolq_shared.host import shared_memory
 from poolq_shared.status import StatusCode
 
 # Past this, finished outputs are collected to free a segment, rather than another being made.
@@ -17,7 +17,7 @@ _COMFORTABLE_COUNT = 32
 _MOST_COUNT = 128
 
 
-class Arena:
+class ShmPool:
     """Thread-safe. A segment is free, being filled, or lent to a recorded job."""
 
     def __init__(self, folder: str) -> None:
@@ -56,8 +56,8 @@ class Arena:
                 return None
             self._sizes[segment] = size
         try:
-            if size <= shutil.disk_usage(segments.ROOT / self.folder).free // 2:
-                with (segments.ROOT / segment).open("xb") as file:
+            if size <= shutil.disk_usage(shared_memory.ROOT / self.folder).free // 2:
+                with (shared_memory.ROOT / segment).open("xb") as file:
                     os.posix_fallocate(file.fileno(), 0, size)  # Or a full tmpfs would be a SIGBUS.
                 return segment
         except OSError:
@@ -83,8 +83,8 @@ class Arena:
         with self._lock:
             self._lent.pop(segment, None)
             self._sizes.pop(segment, None)
-        (segments.ROOT / segment).unlink(missing_ok=True)
-        segments.forget_removed()
+        (shared_memory.ROOT / segment).unlink(missing_ok=True)
+        shared_memory.forget_removed()
 
     def lent_now(self) -> dict[str, str]:
         with self._lock:

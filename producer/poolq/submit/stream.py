@@ -7,7 +7,7 @@ from math import inf
 
 from poolq.outcome import Outcome
 from poolq.submit.submission import Submission
-from poolq_shared.jobs.arguments import Order
+from poolq_shared.jobs.arguments import Arguments
 
 # Requests for each slot: one running, and enough queued that it never waits for the reader.
 _AHEAD = 3
@@ -15,36 +15,38 @@ _AHEAD = 3
 _PACK_SECONDS = 0.05
 
 
-def stream(submission: Submission, orders: Iterable[Order], *, ordered: bool) -> Iterator[Outcome]:
-    tracker, yielded = submission.tracker, 0
+def stream(
+    submission: Submission, jobs: Iterable[Arguments], *, ordered: bool
+) -> Iterator[Outcome]:
+    collector, yielded = submission.collector, 0
     ends: deque[int] = deque()  # The batch's size after each request that is not fully yielded.
 
     def ready() -> bool:
-        return yielded in tracker.records if ordered else bool(tracker.records)
+        return yielded in collector.records if ordered else bool(collector.records)
 
     def drain(leave: int) -> Iterator[Outcome]:
         nonlocal yielded
-        tracker.refresh()
-        while ready() or (len(ends) > leave and tracker.wait(ready, inf, "the stream")):
-            yield tracker.take(yielded if ordered else tracker.oldest())
+        collector.refresh()
+        while ready() or (len(ends) > leave and collector.wait(ready, inf, "the stream")):
+            yield collector.take(yielded if ordered else collector.oldest())
             yielded += 1
             while ends and ends[0] <= yielded:
                 ends.popleft()
-        tracker.trim()
+        collector.trim()
 
     sent, sent_at = 0, time.monotonic()
     try:
-        for order in orders:
-            submission.add(order)
+        for arguments in jobs:
+            submission.add(arguments)
             if time.monotonic() - sent_at > _PACK_SECONDS:
                 submission.flush()
-            if tracker.size > sent:
-                ends.append(sent := tracker.size)
+            if collector.size > sent:
+                ends.append(sent := collector.size)
                 yield from drain(_AHEAD * max(submission.slots, 1))
                 sent_at = time.monotonic()
         submission.finish()
-        if tracker.size > sent:
-            ends.append(tracker.size)
+        if collector.size > sent:
+            ends.append(collector.size)
         yield from drain(0)
     except BaseException:  # The reader has gone, or the inputs have failed.
         submission.drop()

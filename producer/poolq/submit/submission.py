@@ -1,36 +1,33 @@
-"""Turns the orders of one call or command into a batch."""
+"""Turns the jobs of one call or command into a batch."""
 
-import hashlib
 import secrets
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import lru_cache
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import numpy as np
 
-from poolq.collect.collector import Tracker
-from poolq.submit import payload as cargo
-from poolq.submit.packer import Recorder
-from poolq.submit.packing import Packer
-from poolq.submit.payload import Cargo
-from poolq.submit.routes import Route, blueprint_for, choose_route
+from poolq.collect.collector import Collector
+from poolq.submit import payload
+from poolq.submit.packer import PackCounter, Packer, gate_of
 from poolq.submit.session import Session
-from poolq.submit.tile_sender import Feeder
-from poolq.submit.worker_view import Audience
-from poolq_shared.config.model_config import ModelConfig, config_to_dict
+from poolq.submit.tile_sender import TileSender
+from poolq.submit.worker_view import WorkerView
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import PoolqError, RequestBusy, naming
-from poolq_shared.jobs.arguments import Order, path_of
-from poolq_shared.jobs.prepare import Checked, opened
-from poolq_shared.jobs.recipe import UP_TO_DATE, bare_target, is_done, target_of
+from poolq_shared.jobs.arguments import Arguments, name_of
+from poolq_shared.jobs.prepare import PreparedJob, prepare
 from poolq_shared.ledger import recording
 from poolq_shared.ledger.connection import Unreachable, outages_until
 from poolq_shared.ledger.stores import CHUNK
+from poolq_shared.outputs.records import UP_TO_DATE
 from poolq_shared.outputs.stack import Stack
+from poolq_shared.outputs.target import Target, stored_path
+from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
-from poolq_shared.wire.messages import JobSpec, Result, Target, Tiling, encode, failure, tensor_of
-
-# These are no fault of the job, and so not its outcome.
-_QUEUE_FAULTS = (RequestBusy, Unreachable)
+from poolq_shared.wire.messages import JobSpec, Result, Tiling, failure
+from poolq_shared.wire.tensors import Tensor, describe
 
 
 class Submission:
@@ -44,26 +41,31 @@ class Submission:
         expected: int = 0,
         single: bool = False,
         endless: bool = False,
-        on_checked: Callable[[Checked], None] | None = None,
+        on_prepared: Callable[[PreparedJob], None] | None = None,
     ) -> None:
         """`expected` is the number of jobs, if it is known. `single` marks one from `submit`."""
-        self.tracker = Tracker(session.server, secrets.token_hex(8), owner=True)
-        self._session = session
-        self._config = config
-        self._owner = session.id if single else self.tracker.batch
-        self._audience = Audience(session.server, config)
-        self._audiences = {config: self._audience}
-        self._on_checked = on_checked
+        self.collector = Collector(session.server, secrets.token_hex(8), owner=True)
+        self._session, self._config, self._on_prepared = session, config, on_prepared
+        self._owner = session.id if single else self.collector.batch
+        self._view = WorkerView(session, config)
+        self._views = {config: self._view}
         self._stack: Stack | None = None
-        self._last: tuple[object, Cargo] | None = None
-        packer = Packer(expected, 1 if single else self.slots)
-        self._recorder = Recorder(
-            session, self.tracker, packer, config, self._gate, growing=not single, endless=endless
+        # The kind of the last job, if it was a small array, and what it was packed with.
+        self._last: tuple[object, Tensor | None, Pooling, ModelConfig, int] | None = None
+        counter = PackCounter(expected, 1 if single else self.slots)
+        self._packer = Packer(
+            session,
+            self.collector,
+            counter,
+            config,
+            self._owner,
+            growing=not single,
+            endless=endless,
         )
 
     @property
     def slots(self) -> int:
-        return self._audience.slots
+        return self._view.slots
 
     @contextmanager
     def dropped_on_error(self) -> Iterator[None]:
@@ -76,126 +78,118 @@ class Submission:
 
     def drop(self) -> None:
         with suppress(PoolqError), outages_until(0):
-            recording.seal(self._session.server, self.tracker.batch)
-            self.tracker.discard()
+            recording.seal(self._session.server, self.collector.batch)
+            self.collector.discard()
 
-    def add_all(self, orders: Iterable[Order]) -> None:
-        """Records the whole batch, or nothing."""
+    def add_all(self, jobs: Iterable[Arguments | PreparedJob]) -> None:
+        """Records the whole batch, or nothing. A prepared job must need nothing of its source."""
         with self.dropped_on_error():
-            for order in orders:
-                self.add(order)
+            for job in jobs:
+                if isinstance(job, PreparedJob):
+                    self._append(job, self._load(job), block=True)
+                else:
+                    self.add(job)
             self.finish()
 
-    def add(self, order: Order) -> None:
+    def add(self, arguments: Arguments) -> None:
         """Adds a job. A bad input becomes that job's outcome."""
-        x, recorder = order.x, self._recorder
-        plain = type(x) is np.ndarray and order.mask is order.indices is order.out is None
-        kind = (x.shape, x.dtype, order.pooling, order.config) if plain else None
+        x, packer = arguments.x, self._packer
+        plain = (
+            type(x) is np.ndarray and arguments.mask is arguments.indices is arguments.out is None
+        )
+        kind = (x.shape, x.dtype, arguments.pooling, arguments.config) if plain else None
         if kind and self._last and kind == self._last[0]:
             # Most jobs differ from the one before only in their values, and need no checking.
-            last = self._last[1]
-            last.spec, last.arrays = JobSpec(recorder.total, last.spec.x), [x]
-            recorder.append(last)
+            _, tensor, pooling, config, output_bytes = self._last
+            packer.append(JobSpec(packer.total, tensor), pooling, config, (x,), output_bytes)
             return
-        if order.row is not None and order.out is not None and self._stack is None:
-            self._stack = Stack(order.out, overwrite=order.overwrite)
+        preparing, self._last = self.prepare(arguments), None
+        with ExitStack() as stack:
+            try:
+                job = stack.enter_context(preparing)
+                inputs = self._load(job)
+            except Unreachable:
+                raise
+            except PoolqError as error:
+                self.add_refused(arguments, error)
+                return
+            self._append(job, inputs, block=True)
+        if plain and inputs.x is x and x.nbytes <= CHUNK and job.config.precision == "exact":
+            self._last = kind, describe(x), job.pooling, job.config, job.plans[0].output_bytes
+
+    def add_or_raise(self, arguments: Arguments, *, block: bool) -> None:
+        with self.prepare(arguments) as job:
+            self._append(job, self._load(job), block=block)
+
+    def add_refused(self, arguments: Arguments, error: PoolqError) -> None:
+        index, out = self._packer.total, arguments.out
+        target = Target(stored_path(out), arguments.overwrite, row=arguments.row) if out else None
+        result = failure(index, naming(error, arguments.x) if name_of(arguments.x) else error)
+        spec, config = payload.bare_spec(index, arguments, target), arguments.config or self._config
+        self._packer.append(spec, arguments.pooling, config, settled=result)
+
+    def prepare(self, arguments: Arguments) -> AbstractContextManager[PreparedJob]:
+        """Raises at once, and not on entry, if the batch's stack may not be written."""
+        if arguments.row is not None and arguments.out is not None and self._stack is None:
+            self._stack = Stack(arguments.out, overwrite=arguments.overwrite)
             self._stack.check_free()
-        try:
-            ready, settled = self._prepare(order, block=True)
-        except _QUEUE_FAULTS:
-            raise
-        except PoolqError as error:
-            self.add_refused(order, error)
-            return
-        as_given = plain and ready.arrays[:1] and ready.arrays[0] is x
-        self._last = (kind, ready) if as_given and _is_reusable(ready) else None
-        self._append(ready, settled, block=True)
-
-    def add_or_raise(self, order: Order, *, block: bool) -> None:
-        self._append(*self._prepare(order, block=block), block=block)
-
-    def add_refused(self, order: Order, error: PoolqError) -> None:
-        ready, settled = self._refused(order, error)
-        self._recorder.append(ready, settled=settled)
+        config, view = arguments.config or self._config, self._view
+        if config is not self._config:
+            view = self._views.setdefault(config, WorkerView(self._session, config))
+        return prepare(arguments, config, view, self._stack)
 
     def flush(self) -> None:
-        self._recorder.flush()
+        self._packer.flush()
 
     def finish(self) -> None:
-        self._recorder.flush()
-        if not self._recorder.total:
-            self._recorder.record()
-        recording.seal(self._session.server, self.tracker.batch)
+        self._packer.flush()
+        if not self._packer.total:
+            self._packer.record()
+        recording.seal(self._session.server, self.collector.batch)
 
-    def _append(self, ready: Cargo, settled: Result | None, *, block: bool) -> None:
-        try:
-            self._recorder.append(ready, block=block, settled=settled)
-        except BaseException:
-            if (tiles := self.tracker.tiles.pop(ready.spec.index, None)) is not None:
-                with suppress(PoolqError), outages_until(0):
-                    tiles.discard()
-            raise
+    def _load(self, job: PreparedJob) -> Inputs:
+        """Reads `x`, if it travels whole."""
+        if job.is_done or job.reads or job.tile_memory:
+            return Inputs(None, job.mask, job.indices)
+        return Inputs(job.tile_source().read(boxes.whole(job.source.shape)), job.mask, job.indices)
 
-    def _prepare(self, order: Order, *, block: bool) -> tuple[Cargo, Result | None]:
-        """The job for the recorder, with its outcome if it has one already."""
-        index, config = self._recorder.total, order.config or self._config
-        audience = self._audience if config is self._config else self._audience_of(config)
-        with opened(order) as job:
-            row = self._stack.admit(job) if self._stack else None
-            route = choose_route(job, audience, self._session.most_room)
-            target = target_of(job, config, row, by_worker=route.writes)
-            if self._on_checked is not None:
-                self._on_checked(job)
-            if target is not None and (self._stack.holds if self._stack else is_done)(target):
-                done = Result(index, StatusCode.OK, UP_TO_DATE, target=target)
-                return Cargo(JobSpec(index), job.pooling, config), done
-            if not route.memory:
-                spec = cargo.spec_of(index, order, target)
-                return cargo.whole(spec, job, config, by_path=route.reads), None
+    def _append(self, job: PreparedJob, inputs: Inputs, *, block: bool) -> None:
+        index = self._packer.total
+        if self._on_prepared is not None:
+            self._on_prepared(job)
+        if job.is_done:
+            done = Result(index, StatusCode.OK, UP_TO_DATE, target=job.target)
+            self._packer.append(JobSpec(index), job.pooling, job.config, block=block, settled=done)
+        elif job.tile_memory:
+            self._append_tiled(job, block)
+        else:
+            spec = payload.spec_of(index, job.arguments, job.target)
+            arrays, size = payload.attach(spec, job, inputs), job.plans[0].output_bytes
+            self._packer.append(spec, job.pooling, job.config, arrays, size, block=block)
+
+    def _append_tiled(self, job: PreparedJob, block: bool) -> None:
+        """A tiled job has a request to itself."""
+        self._packer.flush()
+        index, gate = self._packer.total, gate_of(self._owner, job.config)
+        spec = payload.bare_spec(index, job.arguments, job.target)
+        payload.attach(spec, job, Inputs(None))
+        with ExitStack() as on_error:
             try:
-                return self._cut(job, config, route, target, block), None
-            except _QUEUE_FAULTS:
+                if job.writes:
+                    spec.tiling = Tiling(job.blueprint(), secrets.token_hex(8), gate, fed=False)
+                else:
+                    parent = f"{self.collector.batch}:{index}"
+                    sender = TileSender(self._session, job, self._owner, parent, block=block)
+                    on_error.callback(sender.abandon)
+                    sender.send()
+                    spec.tiling = Tiling(sender.blueprint, sender.collector.batch, gate, fed=True)
+                    self.collector.tiles[index] = sender.collector
+                    on_error.callback(self.collector.tiles.pop, index, None)
+            except (RequestBusy, Unreachable):  # These are no fault of the job.
                 raise
             except PoolqError as error:  # It depends on the fleet, so it is an outcome.
-                return self._refused(order, error)
-
-    def _cut(
-        self, job: Checked, config: ModelConfig, route: Route, target: Target | None, block: bool
-    ) -> Cargo:
-        """A tiled job has a request to itself."""
-        self._recorder.flush()
-        index, blueprint, gate = self._recorder.total, blueprint_for(job, route), self._gate(config)
-        ready = cargo.without_inputs(index, job.order, target, config)
-        ready.pooling, spec = job.pooling, ready.spec
-        spec.x, spec.stamp = tensor_of(job.source.shape, job.plans[0].problem.dtype), job.stamp
-        if route.writes:
-            spec.tiling = Tiling(blueprint, secrets.token_hex(8), gate, fed=False)
-            return ready
-        parent = f"{self.tracker.batch}:{index}"
-        feeder = Feeder(
-            self._session, job, config, route, target, blueprint, gate=gate, parent=parent
-        )
-        feeder.feed(block=block)
-        spec.tiling, self.tracker.tiles[index] = feeder.tiling, feeder.tracker
-        return ready
-
-    def _refused(self, order: Order, error: PoolqError) -> tuple[Cargo, Result]:
-        index, config = self._recorder.total, order.config or self._config
-        ready = cargo.without_inputs(index, order, bare_target(order), config)
-        return ready, failure(index, naming(error, order.x) if path_of(order.x) else error)
-
-    def _audience_of(self, config: ModelConfig) -> Audience:
-        return self._audiences.setdefault(config, Audience(self._session.server, config))
-
-    def _gate(self, config: ModelConfig) -> str:
-        """Names the requests that share one `max_async_requests`: a batch's, or a client's."""
-        return f"{self._owner}:{_digest(config)}"
-
-
-def _is_reusable(ready: Cargo) -> bool:
-    return ready.input_bytes <= CHUNK and ready.config.precision == "exact"
-
-
-@lru_cache(maxsize=256)
-def _digest(config: ModelConfig) -> str:
-    return hashlib.blake2b(encode(config_to_dict(config)), digest_size=8).hexdigest()
+                on_error.close()
+                self.add_refused(job.arguments, error)
+                return
+            self._packer.append(spec, job.pooling, job.config, block=block)
+            on_error.pop_all()

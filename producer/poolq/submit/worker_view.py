@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from poolq.submit.session import Session
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.config.routing import able_devices
-from poolq_shared.ledger.connection import Server
-from poolq_shared.ledger.fleet import Worker, live_workers
+from poolq_shared.ledger.fleet import live_workers
 from poolq_shared.outputs.records import HIDDEN
 from poolq_shared.storage.paths import is_allowed, real_path
+from poolq_shared.wire.messages import Worker
 
 # Taken for granted while no worker is live. One with less cuts what it gets for itself.
 _UNKNOWN_MEMORY = 2**30
@@ -32,11 +33,11 @@ class _View(NamedTuple):
     records_allowed: dict[str, bool]  # For each folder of outputs that has been asked about.
 
 
-class Audience:
-    """Asks Redis only when it must, and at most once a second."""
+class WorkerView:
+    """The `Runners` of a queue. It asks Redis only when it must, and at most once a second."""
 
-    def __init__(self, server: Server, config: ModelConfig) -> None:
-        self._server = server
+    def __init__(self, session: Session, config: ModelConfig) -> None:
+        self._session = session
         self._config = config
         self._seen = _View(0, 0, set(), {})
         self._seen_at = -math.inf
@@ -48,6 +49,10 @@ class Audience:
     @property
     def memory(self) -> int:
         return self._view().memory
+
+    @property
+    def most_room(self) -> float:
+        return self._session.most_room
 
     def can_open(self, real: str) -> bool:
         """Whether the path may travel instead of the data: there are workers, and all allow it."""
@@ -62,7 +67,7 @@ class Audience:
 
     def _view(self) -> _View:
         if time.monotonic() - self._seen_at > _FRESH_SECONDS:
-            live = live_workers(self._server)
+            live = live_workers(self._session.server)
             devices = able_devices(self._config, (worker.device for worker in live))
             able = [worker for worker in live if worker.device in devices]
             slots, allowed = sum(worker.slots for worker in able), {each.allow for each in able}

@@ -5,10 +5,10 @@ from urllib.parse import quote
 
 import redis
 
-from poolq.local_fleet.fleet import find_redis_server
-from poolq.local_fleet.processes import Program
+from poolq.local_fleet.fleet import find_redis_server, redis_command
+from poolq.testing.program import Program
 from poolq_shared.errors import NotFound
-from poolq_shared.ledger.address import connection_options
+from poolq_shared.ledger.connection import connection_options
 
 
 class RedisServer:
@@ -27,10 +27,7 @@ class RedisServer:
         self.program = Program()
         self.socket = str(self.program.folder / "redis.sock")
         self.url = f"unix://{quote(self.socket)}"
-        self._command = [
-            *(*launcher, server, "--port", 0, "--unixsocket", self.socket),
-            *("--dir", self.program.folder, "--save", "", *options),
-        ]
+        self._command = [*launcher, *redis_command(server, self.program.folder), *options]
         try:
             self.start()
         except BaseException:
@@ -38,8 +35,8 @@ class RedisServer:
             raise
 
     def start(self) -> None:
-        self.program.start(self._command)
-        self.program.wait_for(self._answers, "Redis did not start; correct the Fleet's options")
+        self.program.run(self._command)
+        self.program.require(self._answers, "Redis did not start; correct the Fleet's options")
 
     def close(self) -> None:
         self.program.close()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from poolq.client import Client
-from poolq.local_fleet.processes import Program
+from poolq.testing.program import Program
 
 
 class Worker:
@@ -25,7 +25,7 @@ class Worker:
         # -P, since a file of the tested project must not stand in for a module of the same name.
         command = [sys.executable, "-P", "-m", "poolq", "worker", "--redis", url, *flags]
         try:
-            self._program.start([*self._launcher, *command], env)
+            self._program.run([*self._launcher, *command], env)
         except BaseException:
             self._close()
             raise
@@ -42,14 +42,14 @@ class Worker:
 
     def kill(self) -> None:
         """Ends it as a crash would. Its requests run elsewhere once their lease expires."""
-        self._program.kill()
+        self._program.process.kill()
 
     def __repr__(self) -> str:
         state = "running" if self._program.process.poll() is None else "ended"
         return f"<Worker {self.name or 'with no name yet'}: pid {self.pid}, {state}>"
 
     def _await_ready(self, client: Client) -> None:
-        self.name = self._program.wait_for(
+        self.name = self._program.require(
             lambda: next((live.name for live in client.workers() if live.pid == self.pid), None),
             "the worker did not start; correct its flags, which `poolq worker --help` lists",
         )

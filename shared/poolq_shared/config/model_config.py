@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from poolq_shared.checks import positive, whole, word
-from poolq_shared.config import openvino_names as legacy
+from poolq_shared.checks import positive, whole_number, word
+from poolq_shared.config import openvino_names
 from poolq_shared.config.placement import parse_placement, parse_streams
 from poolq_shared.errors import NotFound, OutOfBounds, ParameterMismatch, invalid
 from poolq_shared.limits import MAX_SECONDS
@@ -36,14 +36,14 @@ class ModelConfig:
         if not isinstance(self.device, str):
             raise invalid("device", self.device, "a name such as AUTO, CPU, GPU.1 or MULTI:GPU,CPU")
         placement = parse_placement(self.device)
-        limit = whole("max_async_requests", self.max_async_requests, 0)
+        limit = whole_number("max_async_requests", self.max_async_requests, 0)
         priority = word("priority", self.priority, (*PRIORITIES, "none"))
         timeout = self.queue_timeout
         checked = {
             "device": str(placement),
             "max_async_requests": limit or sum(placement.requests),
             "num_streams": parse_streams(self.num_streams),
-            "num_threads": whole("num_threads", self.num_threads, 0),
+            "num_threads": whole_number("num_threads", self.num_threads, 0),
             "priority": "medium" if priority == "none" else priority,
             "performance": word("performance", self.performance, ("throughput", "latency")),
             "precision": word("precision", self.precision, ("exact", "preferred_fp16")),
@@ -87,7 +87,7 @@ class ModelConfig:
         >>> ModelConfig.from_dict({"deviceName": "CPU", "NUM_STREAMS": "2"})
         ModelConfig(device='CPU', num_streams=2)
         """
-        return cls(**legacy.read_settings(settings, _DEFAULTS))
+        return cls(**openvino_names.read_settings(settings, _DEFAULTS))
 
     @property
     def devices(self) -> list[str]:
@@ -96,7 +96,7 @@ class ModelConfig:
 
     def legacy_config(self) -> dict[str, str]:
         """The settings as strings, which `from_dict` reads back."""
-        return legacy.to_strings(vars(self))
+        return openvino_names.to_strings(vars(self))
 
     def __repr__(self) -> str:
         return f"ModelConfig({', '.join(f'{k}={v!r}' for k, v in config_to_dict(self).items())})"

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from poolq_shared.checks import whole
+from poolq_shared.checks import whole_number
 from poolq_shared.config.devices import Device, parse_device
 from poolq_shared.errors import invalid
 
@@ -42,14 +42,16 @@ def parse_placement(text: str) -> Placement:
         raise invalid("device", text, "a list that names each device once")
     field = "a device's number of requests"
     return Placement(
-        head, devices, tuple(whole(field, int(m[2]), 1) if m[2] else 0 for m in matches)
+        head, devices, tuple(whole_number(field, int(m[2]), 1) if m[2] else 0 for m in matches)
     )
 
 
 def parse_streams(value: object) -> int | str | None:
     """`num_streams` in its shortest form. None means automatic."""
     if not isinstance(value, str):
-        return None if value is None else whole("num_streams", value, 0, _MOST_STREAMS) or None
+        return (
+            None if value is None else whole_number("num_streams", value, 0, _MOST_STREAMS) or None
+        )
     if value.strip().upper() in ("", "AUTO"):
         return None
     counts = _stream_counts(value)
@@ -79,5 +81,5 @@ def _stream_counts(text: str) -> dict[Device | None, int]:
         for earlier in list(counts):
             if device is None or (earlier and Device(earlier.kind) == device):
                 del counts[earlier]
-        counts[device] = whole("num_streams", int(match[2]), 0, _MOST_STREAMS)
+        counts[device] = whole_number("num_streams", int(match[2]), 0, _MOST_STREAMS)
     return counts

@@ -1,4 +1,7 @@
-"""Which queues a request goes to, and which a worker takes from."""
+"""Which queues a request goes to, and which a worker takes from.
+
+A route is a name that workers take jobs under: a device, a kind of device, or `ANY`.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -11,7 +14,7 @@ from poolq_shared.config.placement import parse_placement
 ANY = "ANY"
 
 
-class Route(NamedTuple):
+class Routing(NamedTuple):
     """What the ledger needs to know of a `ModelConfig`."""
 
     routes: tuple[str, ...]
@@ -23,12 +26,12 @@ class Route(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def route_of(config: ModelConfig) -> Route:
+def routing_of(config: ModelConfig) -> Routing:
     policy, devices, _ = parse_placement(config.device)
     routes = tuple(map(str, devices))
     if not routes or (policy == "MULTI" and {"CPU", "GPU"}.issubset(routes)):
         routes = (ANY,)
-    return Route(
+    return Routing(
         routes,
         policy == "HETERO",
         config.priority,
@@ -44,19 +47,19 @@ def routes_served(device: Device) -> list[str]:
 
 
 def queues_served(device: Device) -> list[str]:
-    """Its Celery queues, in the order in which it takes from them."""
-    return [f"queue:{route}:{level}" for level in PRIORITIES for route in routes_served(device)]
+    """Its queues, in the order in which it takes from them. A queue is a route at one priority."""
+    return [f"{route}:{level}" for level in PRIORITIES for route in routes_served(device)]
 
 
 def able_devices(config: ModelConfig, devices: Iterable[str]) -> list[str]:
     """Those of the workers' `devices` that take jobs with this config."""
-    routes = set(route_of(config).routes)
+    routes = set(routing_of(config).routes)
     return sorted({name for name in devices if routes & set(routes_served(parse_device(name)))})
 
 
 def unserved_advice(config: ModelConfig, devices: Iterable[str]) -> str | None:
     """What to do, if none of the workers' `devices` takes jobs with this config."""
-    return None if able_devices(config, devices) else start_a_worker(route_of(config).routes)
+    return None if able_devices(config, devices) else start_a_worker(routing_of(config).routes)
 
 
 def start_a_worker(routes: Sequence[str]) -> str:

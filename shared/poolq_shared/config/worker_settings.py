@@ -1,11 +1,12 @@
-"""How a worker process is started: its settings, as they pass from one process to the next."""
+"""What passes from one process to the next: the URL of Redis, and a worker's settings."""
 
+import os
 import sys
 
 import msgspec
 
-from poolq_shared.ledger.fleet import DEFAULT_LEASE
-
+# A worker that is silent for this many seconds loses its requests.
+DEFAULT_LEASE = 5.0
 # The settings travel in the environment, like the Redis URL, so that spawned children see them.
 SETTINGS_VARIABLE = "POOLQ_WORKER_SETTINGS"
 WORKER_COMMAND = (sys.executable, "-P", "-m", "poolq_worker")
@@ -29,3 +30,11 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     def to_environment(self) -> dict[str, str]:
         return {SETTINGS_VARIABLE: msgspec.json.encode(self).decode()}
+
+
+URL_VARIABLE = "POOLQ_REDIS_URL"
+DEFAULT_URL = "redis://127.0.0.1:6379/0"
+
+
+def resolve_url(url: str | None) -> str:
+    return url or os.environ.get(URL_VARIABLE) or DEFAULT_URL

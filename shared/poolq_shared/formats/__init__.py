@@ -14,12 +14,11 @@ from poolq_shared.formats.catalog import (
     is_zarr_folder,
     suffix_of,
 )
-from poolq_shared.formats.metadata import Meaning
-from poolq_shared.formats.opening import load, named, open_file, open_path, reading, seekable
+from poolq_shared.formats.metadata import Metadata
+from poolq_shared.formats.opening import load, named, open_file, open_path
 
 __all__ = [
     "check_output",
-    "check_pyramid",
     "format_for",
     "is_known",
     "is_picture",
@@ -29,24 +28,16 @@ __all__ = [
     "named",
     "open_file",
     "open_path",
-    "reading",
-    "seekable",
     "suffix_of",
     "write_as",
 ]
 
 
-def check_output(path: Path, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+def check_output(path: Path, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
     """Raises unless a file of this name can hold arrays of this shape and these types unchanged."""
-    format_for(path).check(suffix_of(path), shape, dtypes, meaning)
+    format_for(path).code.check(suffix_of(path), shape, dtypes, metadata)
 
 
-def check_pyramid(path: Path, shape: Shape, dtype: DType, meaning: Meaning) -> None:
-    if not is_zarr(path):
-        raise Unsupported(f"{path}: levels are written as OME-Zarr; end the name with .ome.zarr")
-    format_for(path).check(".ome.zarr", shape, [dtype], meaning)
-
-
-def write_as(draft: Path, path: Path, arrays: Sequence[Array], meaning: Meaning) -> None:
+def write_as(draft: Path, path: Path, arrays: Sequence[Array], metadata: Metadata) -> None:
     """Writes an output, and perhaps its indices, at `draft` in the format that `path` implies."""
-    format_for(path).write(draft, suffix_of(path), arrays, meaning)
+    format_for(path).code.write(draft, suffix_of(path), arrays, metadata)

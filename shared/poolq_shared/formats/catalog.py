@@ -1,35 +1,51 @@
-"""Which module handles a file: by its name when it is written, by its bytes when it is read."""
+"""The table of formats. A file's name picks one for writing, and its bytes for reading."""
 
-import functools
+import re
+from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats.interface import Format, Reader, missing_extra
+from poolq_shared.formats.interface import Codec, missing_extra
 
-_BY_SUFFIX = {
-    ".npy": "npy",
-    ".npz": "npz",
-    ".png": "png",
-    **dict.fromkeys((".jpg", ".jpeg"), "jpeg"),
-    **dict.fromkeys((".tif", ".tiff", ".ome.tif", ".ome.tiff"), "tiff"),
-    **dict.fromkeys((".h5", ".hdf5"), "hdf5"),
-    **dict.fromkeys((".zarr", ".ome.zarr"), "zarr"),
-    ".safetensors": "safetensors",
-}
-_HDF5 = b"\x89HDF\r\n\x1a\n"
-_BY_SIGNATURE = {
-    b"\x93NUMPY": "npy",
-    **dict.fromkeys((b"PK\3\4", b"PK\5\6"), "npz"),
-    b"\x89PNG": "png",
-    b"\xff\xd8\xff": "jpeg",
-    **dict.fromkeys((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "tiff"),
-    _HDF5: "hdf5",
-}
-# HDF5 may follow a preamble, as it does in MATLAB's files.
-_HDF5_OFFSETS = (512, 1024, 2048, 4096)
-_TITLES = {"tiff": "TIFF", "hdf5": "HDF5", "zarr": "Zarr"}
+
+class Format(NamedTuple):
+    """What is known of a format before its module, which may be slow to load, is imported."""
+
+    module: str  # In this package. `interface.Codec` lists what it defines.
+    title: str
+    suffixes: str  # With spaces between them.
+    signature: bytes = b""  # A pattern for its first bytes. A format that is a folder has none.
+    offsets: tuple[int, ...] = (0,)  # Where else the signature may lie.
+    picture: bool = False  # It holds one image of 8 or 16 bits.
+    writes_boxes: bool = False  # Its module is a `BoxWriter`, so tiles go straight into it.
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.signature
+
+    @property
+    def code(self) -> Codec:
+        return cast(Codec, load(self))
+
+
+NPY = Format("npy", ".npy", ".npy", rb"\x93NUMPY", writes_boxes=True)
+ZARR = Format("zarr", "Zarr", ".zarr .ome.zarr", writes_boxes=True)
+FORMATS = (
+    # It has no signature, but starts with the length of a JSON object, which may look like one.
+    Format("safetensors", "safetensors", ".safetensors", rb".{4}\0{4}\{"),
+    NPY,
+    Format("npz", ".npz", ".npz", rb"PK\x03\x04|PK\x05\x06"),
+    Format("png", "PNG", ".png", rb"\x89PNG", picture=True),
+    Format("jpeg", "JPEG", ".jpg .jpeg", rb"\xff\xd8\xff", picture=True),
+    Format("tiff", "TIFF", ".tif .tiff .ome.tif .ome.tiff", rb"II[*+]\0|MM\0[*+]"),
+    # It may follow a preamble, as it does in MATLAB's files.
+    Format("hdf5", "HDF5", ".h5 .hdf5", rb"\x89HDF\r\n\x1a\n", (0, 512, 1024, 2048, 4096)),
+    ZARR,
+)
+_BY_SUFFIX = {suffix: each for each in FORMATS for suffix in each.suffixes.split()}
+_SIGNATURE_BYTES = 16
 
 
 def suffix_of(path: Path) -> str:
@@ -45,57 +61,48 @@ def is_known(path: Path) -> bool:
     return suffix_of(path) in _BY_SUFFIX
 
 
-def is_picture(path: Path) -> bool:
-    return _BY_SUFFIX.get(suffix_of(path)) in ("png", "jpeg")
-
-
-def is_zarr(path: Path) -> bool:
-    return _BY_SUFFIX.get(suffix_of(path)) == "zarr"
-
-
 def is_zarr_folder(path: Path) -> bool:
     """Whether this is a Zarr array or group, whatever its name."""
     return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
 
 
+def is_picture(path: Path) -> bool:
+    return is_known(path) and format_for(path).picture
+
+
+def is_zarr(path: Path) -> bool:
+    return _BY_SUFFIX.get(suffix_of(path)) is ZARR
+
+
 def format_for(path: Path) -> Format:
     """The format that a file of this name is written in."""
-    name = _BY_SUFFIX.get(suffix_of(path))
-    if name is None:
+    if (found := _BY_SUFFIX.get(suffix_of(path))) is None:
         raise Unsupported(f"{path}: poolq writes {', '.join(_BY_SUFFIX)}; use one of these endings")
-    return cast(Format, module(name))
+    return found
 
 
-def reader_for(file: BinaryIO) -> Reader:
+def format_of(file: BinaryIO) -> Format:
     """Tells the format from the bytes at the file's position, which it keeps."""
-    start = file.tell()
+    start, files = file.tell(), [each for each in FORMATS if not each.is_folder]
     try:
-        return cast(Reader, module(_sniff(file, start)))
+        for each in files:
+            for offset in each.offsets:
+                file.seek(start + offset)
+                if re.match(each.signature, file.read(_SIGNATURE_BYTES), re.DOTALL):
+                    return each
+        file.seek(start)
+        *titles, last = (each.title for each in files)
+        raise NetworkNotRead(
+            f"the file is {'not' if file.read(1) else 'empty, not'} {', '.join(titles)} or {last}"
+        )
     finally:
         file.seek(start)
 
 
-@functools.cache
-def module(name: str) -> Any:
+@cache
+def load(entry: Format) -> Any:
+    """A format's module."""
     try:
-        return import_module(f"{__package__}.{name}")
+        return import_module(f"{__package__}.{entry.module}")
     except ModuleNotFoundError as error:
-        raise missing_extra(f"{_TITLES.get(name, name)} files", error.name) from error
-
-
-def _sniff(file: BinaryIO, start: int) -> str:
-    head = file.read(9)
-    # safetensors has no signature: it starts with the length of a JSON object, in eight bytes.
-    if head[4:] == b"\0\0\0\0{":
-        return "safetensors"
-    for signature, name in _BY_SIGNATURE.items():
-        if head.startswith(signature):
-            return name
-    for offset in _HDF5_OFFSETS:
-        file.seek(start + offset)
-        if file.read(len(_HDF5)) == _HDF5:
-            return "hdf5"
-    raise NetworkNotRead(
-        f"the file is {'not' if head else 'empty, not'} "
-        ".npy, .npz, PNG, JPEG, TIFF, HDF5 or safetensors"
-    )
+        raise missing_extra(f"{entry.title} files", error.name) from error

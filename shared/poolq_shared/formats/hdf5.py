@@ -14,23 +14,23 @@ from poolq_shared.errors import Unsupported
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import (
     ARRAY_NAMES,
-    Request,
+    ReadOptions,
     Source,
     choose_key,
     fitted,
     refuse_bfloat16,
 )
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import Metadata
 
 _MAX_SOFT_LINKS = 16  # HDF5's own limit, which ends a loop.
 
 
-def open_source(file: BinaryIO, request: Request) -> Source:
+def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     root = h5py.File(file, "r")
-    request.on_close(root.close)
-    dataset = _follow(root, request.key) if request.key else None
+    options.on_close(root.close)
+    dataset = _follow(root, options.key) if options.key else None
     if not isinstance(dataset, h5py.Dataset):
-        dataset = root[choose_key(request.key, _names(root))]
+        dataset = root[choose_key(options.key, _names(root))]
     if dataset.external or dataset.is_virtual:
         raise _elsewhere(dataset.name)
     shape, dtype = dataset.shape, dataset.dtype
@@ -46,11 +46,11 @@ def open_source(file: BinaryIO, request: Request) -> Source:
     return Source(shape, dtype, read, chunks=dataset.chunks and fitted(dataset.chunks, shape))
 
 
-def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
     refuse_bfloat16(suffix, dtypes[0])
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
     # Through a file of Python's, HDF5 takes no lock, which many network file systems refuse.
     with path.open("w+b") as file, h5py.File(file, "w") as root:
         for name, array in zip(ARRAY_NAMES, arrays, strict=False):

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from poolq_shared.arrays.boxes import Box, Shape, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, NotFound, ParameterMismatch, Unsupported
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import Metadata
 
 # What an output and its indices are called, in a file that holds several arrays.
 ARRAY_NAMES = ("output", "indices")
@@ -23,21 +23,21 @@ class Source(NamedTuple):
     dtype: DType
     # Takes memory for the box and a few chunks. The result may be read-only, and in any order.
     read: Callable[[Box], Array]
-    meaning: Meaning = Meaning()
+    metadata: Metadata = Metadata()
     # Reading part of such a block costs as much as reading all of it. None: plain C order.
     chunks: Shape | None = None
 
 
-class Plane(NamedTuple):
+class ArraySpec(NamedTuple):
     """One array of an output that is filled box by box."""
 
     shape: Shape
     dtype: DType
     chunks: Shape
-    meaning: Meaning
+    metadata: Metadata
 
 
-class Canvas(Protocol):
+class WritableArray(Protocol):
     """Processes on many hosts may write to it at once, in boxes that share no chunk."""
 
     def read(self, box: Box) -> Array: ...
@@ -45,7 +45,7 @@ class Canvas(Protocol):
     def write(self, box: Box, array: Array) -> None: ...
 
 
-class Request(NamedTuple):
+class ReadOptions(NamedTuple):
     """What is asked of a file's reader."""
 
     key: str | None
@@ -53,25 +53,35 @@ class Request(NamedTuple):
     on_close: Callable[[Callable[[], object]], None]  # Takes what to call before the file closes.
 
 
-class Reader(Protocol):
-    def open_source(self, file: BinaryIO, request: Request) -> Source:
+class Codec(Protocol):
+    """The functions of a format's module. A folder has `open_folder` for `open_source`."""
+
+    def open_source(self, file: BinaryIO, options: ReadOptions) -> Source:
         """Reads the header of a seekable file, and opens no other file."""
 
-
-class Format(Protocol):
-    def check(self, suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+    def check(self, suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
         """Raises unless a file can hold arrays of this shape and these types unchanged."""
 
-    def write(self, path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+    def write(self, path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
         """Writes arrays that passed `check`. They may be memory maps larger than memory."""
 
 
+class BoxWriter(Protocol):
+    """The further functions of a format that many processes can fill at once."""
+
+    def create(self, path: Path, suffix: str, specs: Sequence[ArraySpec], *, pyramid: bool) -> None:
+        """Makes blank arrays. A file holds one, and a folder all of an output's."""
+
+    def open_writable(self, place: Any, number: int) -> WritableArray:
+        """`place` is the open file, or the folder's path."""
+
+
 def decoded_whole(
-    shape: Shape, dtype: DType, decode: Callable[[], Array], meaning: Meaning
+    shape: Shape, dtype: DType, decode: Callable[[], Array], metadata: Metadata
 ) -> Source:
     """A source that can only be decoded whole, which it is once, on the first read."""
     once = functools.cache(decode)
-    return Source(shape, dtype, lambda box: once()[slices(box)], meaning, shape)
+    return Source(shape, dtype, lambda box: once()[slices(box)], metadata, shape)
 
 
 def fitted(chunks: Shape, shape: Shape) -> Shape:

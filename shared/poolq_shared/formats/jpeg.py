@@ -11,8 +11,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.formats import picture, raw
-from poolq_shared.formats.interface import Request, Source, require_bytes
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.interface import ReadOptions, Source, require_bytes
+from poolq_shared.formats.metadata import Metadata
 
 _KINDS = (("uint8", 1), ("uint8", 3))
 _LONGEST_SIDE = 65_500  # libjpeg's limit.
@@ -23,7 +23,7 @@ _SIDEWAYS = (5, 6, 7, 8)
 _PIXELS_PER_BYTE = 512
 
 
-def open_source(file: BinaryIO, request: Request) -> Source:
+def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     # `Image.open` would refuse any large picture, where this refuses only an impossible one.
     image = JpegImageFile(file)
     width, height = image.size
@@ -41,14 +41,14 @@ def open_source(file: BinaryIO, request: Request) -> Source:
     return picture.source(plane, channels, "uint8", decode)
 
 
-def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
-    picture.check(suffix, shape, dtypes, meaning.layout, _KINDS, _LONGEST_SIDE)
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
+    picture.check(suffix, shape, dtypes, metadata.layout, _KINDS, _LONGEST_SIDE)
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
     image = Image.fromarray(picture.without_lone_channel(arrays[0]))
-    if meaning.palette and image.mode == "L":
+    if metadata.palette and image.mode == "L":
         # JPEG has no palette, and its losses would turn one label's number into another's.
-        image.putpalette(meaning.palette, "RGBA")
+        image.putpalette(metadata.palette, "RGBA")
         image = image.convert("RGBA").convert("RGB")
     image.save(path, "JPEG", quality=_QUALITY)

@@ -16,25 +16,25 @@ from poolq_shared.arrays.dtypes import DTYPES, Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import (
-    Canvas,
-    Plane,
-    Request,
+    ArraySpec,
+    ReadOptions,
     Source,
+    WritableArray,
     pickled,
     refuse_bfloat16,
     require_bytes,
 )
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import Metadata
 
 # NumPy's own limit, checked here before that much is read.
 _MAX_HEADER_BYTES = 10_000
 # NumPy takes longer over a header than over 100 KB of data, and a batch has few distinct ones.
 _CACHED_HEADERS = 1024
 _USUAL_MAGIC, _USUAL_HEADER_BYTES = npy.magic(1, 0), 256
-_NO_MEANING = Meaning()
+_NO_METADATA = Metadata()
 
 
-def open_source(file: BinaryIO, request: Request) -> Source:
+def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     return open_member(file, raw.size_of(file))
 
 
@@ -59,16 +59,16 @@ def _source(
 ) -> Source:
     require_bytes(math.prod(shape) * dtype.itemsize, end - offset)
     read = functools.partial(raw.read_box, file, offset, shape, dtype, fortran=fortran)
-    return Source(shape, dtype, read, _NO_MEANING, (*shape[:-1], 1) if fortran else None)
+    return Source(shape, dtype, read, _NO_METADATA, (*shape[:-1], 1) if fortran else None)
 
 
-def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
     if len(dtypes) > 1:
         raise Unsupported("a .npy file holds one array; write the output and its indices to .npz")
     refuse_bfloat16(suffix, dtypes[0])
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
     with path.open("wb") as file:
         write_member(file, arrays[0])
 
@@ -82,22 +82,23 @@ def write_member(file: IO[bytes], array: Array) -> None:
         file.write(raw.bytes_of(array[slices(box)]))
 
 
-def create(path: Path, plane: Plane) -> None:
+def create(path: Path, suffix: str, specs: Sequence[ArraySpec], *, pyramid: bool) -> None:
     """Makes a file of zeros, which takes no room on disk until it is written to."""
+    (spec,) = specs
     with path.open("wb") as file:
-        length = file.write(_header(plane.shape, plane.dtype))
-        file.truncate(length + math.prod(plane.shape) * plane.dtype.itemsize)
+        length = file.write(_header(spec.shape, spec.dtype))
+        file.truncate(length + math.prod(spec.shape) * spec.dtype.itemsize)
 
 
-def open_canvas(file: BinaryIO) -> Canvas:
-    """Opens a file that `create` made. The canvas lasts as long as the file is open."""
+def open_writable(file: BinaryIO, number: int = 0) -> WritableArray:
+    """Opens a file that `create` made. The array lasts as long as the file is open."""
     file.seek(0)
     shape, _, dtype = _read_header(file)
     # A header can say of bfloat16 only that it is two opaque bytes.
-    return _Canvas(file, file.tell(), shape, DTYPES["bfloat16"] if dtype.kind == "V" else dtype)
+    return _Writable(file, file.tell(), shape, DTYPES["bfloat16"] if dtype.kind == "V" else dtype)
 
 
-class _Canvas(NamedTuple):
+class _Writable(NamedTuple):
     file: BinaryIO
     offset: int
     shape: Shape

@@ -18,13 +18,13 @@ from poolq_shared.formats import npy, raw
 from poolq_shared.formats.interface import (
     ARRAY_NAMES,
     DEFLATE_RATIO,
-    Request,
+    ReadOptions,
     Source,
     choose_key,
     refuse_bfloat16,
     require_bytes,
 )
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import Metadata
 
 # A member's local header, which ends with the lengths of the two fields that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -32,29 +32,29 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 _MAX_INFLATED_BYTES = 64 << 20
 
 
-def open_source(file: BinaryIO, request: Request) -> Source:
+def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     archive = ZipFile(file)
     members = {
         info.filename.removesuffix(".npy"): info
         for info in archive.infolist()
         if info.filename.endswith(".npy")
     }
-    member = members[choose_key(request.key, members)]
+    member = members[choose_key(options.key, members)]
     require_bytes(member.compress_size, raw.size_of(file) - member.header_offset)
     stream = archive.open(member)  # This also refuses a member that is encrypted or misplaced.
-    request.on_close(stream.close)
+    options.on_close(stream.close)
     if member.compress_type == ZIP_STORED:
         return _open_stored(file, member)
     ratio = DEFLATE_RATIO if member.compress_type == ZIP_DEFLATED else DEFLATE_RATIO**2
     require_bytes(member.file_size, member.compress_size, ratio)
-    return _open_compressed(stream, member.file_size, request)
+    return _open_compressed(stream, member.file_size, options)
 
 
-def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
     refuse_bfloat16(suffix, dtypes[0])
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
     with ZipFile(path, "w") as archive:
         for name, array in zip(ARRAY_NAMES, arrays, strict=False):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -81,14 +81,14 @@ def _open_stored(file: BinaryIO, member: ZipInfo) -> Source:
     return source._replace(read=read)
 
 
-def _open_compressed(stream: IO[bytes], size: int, request: Request) -> Source:
+def _open_compressed(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
     """A box is reached only by inflating all that comes before it, so that is done once."""
     header = npy.open_member(stream, size)
 
     @functools.cache
     def inflated() -> Source:
         copy = tempfile.TemporaryFile() if size > _MAX_INFLATED_BYTES else io.BytesIO()  # noqa: SIM115
-        request.on_close(copy.close)
+        options.on_close(copy.close)
         stream.seek(0)
         shutil.copyfileobj(stream, copy)
         end = copy.tell()

@@ -6,11 +6,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats.axes import KINDS, SPATIAL, in_zyx, layout_of
-from poolq_shared.formats.metadata import Meaning, Ruler
+from poolq_shared.formats.metadata import KINDS, SPATIAL, AxisScale, Metadata, in_zyx, layout_of
 
 
-def levels(attributes: dict[str, Any]) -> dict[str, Meaning]:
+def levels(attributes: dict[str, Any]) -> dict[str, Metadata]:
     """The levels of a group by path, finest first. There are none unless it is an image."""
     images = attributes.get("ome", attributes).get("multiscales")
     if not images:
@@ -21,12 +20,12 @@ def levels(attributes: dict[str, Any]) -> dict[str, Meaning]:
         axes = [
             {"name": axis} if isinstance(axis, str) else axis for axis in image.get("axes", "tczyx")
         ]
-        rulers = [Ruler(axis["name"], _kind_of(axis), axis.get("unit") or "") for axis in axes]
+        scales = [AxisScale(axis["name"], _kind_of(axis), axis.get("unit") or "") for axis in axes]
         shared = image.get("coordinateTransformations") or []
         return {
-            level["path"]: Meaning(
-                _layout_of(rulers),
-                _transformed(rulers, [*level.get("coordinateTransformations", []), *shared]),
+            level["path"]: Metadata(
+                _layout_of(scales),
+                _transformed(scales, [*level.get("coordinateTransformations", []), *shared]),
             )
             for level in image["datasets"]
         }
@@ -34,91 +33,93 @@ def levels(attributes: dict[str, Any]) -> dict[str, Meaning]:
         raise NetworkNotRead(f"its OME-Zarr metadata is damaged: {error!r}") from error
 
 
-def arrange(rank: int, meaning: Meaning) -> dict[int, Ruler]:
+def arrange(rank: int, metadata: Metadata) -> dict[int, AxisScale]:
     """An array's axes by position, in the order that OME-Zarr stores them, with names and kinds."""
-    letters = in_zyx(meaning.layout, rank)
-    rulers = meaning.rulers or (Ruler(),) * rank
-    places = [_place_of(letter, ruler) for letter, ruler in zip(letters, rulers, strict=True)]
-    for axis, ruler in enumerate(rulers):
+    letters = in_zyx(metadata.layout, rank)
+    scales = metadata.scales or (AxisScale(),) * rank
+    places = [_place_of(letter, own) for letter, own in zip(letters, scales, strict=True)]
+    for axis, own in enumerate(scales):
         if not places[axis]:
-            choices = SPATIAL if ruler.kind == "space" else "CT"
+            choices = SPATIAL if own.kind == "space" else "CT"
             places[axis] = next((place for place in choices if place not in places), "")
     arranged = {
         axis: replace(
-            rulers[axis],
-            name=rulers[axis].name or place.lower(),
-            kind=rulers[axis].kind or kind,
+            scales[axis],
+            name=scales[axis].name or place.lower(),
+            kind=scales[axis].kind or kind,
         )
         for place, kind in KINDS.items()
         for axis in range(rank)
         if places[axis] == place
     }
-    names = {ruler.name for ruler in arranged.values()}
-    spatial = sum(ruler.kind == "space" for ruler in arranged.values())
+    names = {own.name for own in arranged.values()}
+    spatial = sum(own.kind == "space" for own in arranged.values())
     if len(names) < rank or len(set(places)) < rank or spatial < 2:
         raise Unsupported(
             "OME-Zarr holds two or three spatial axes and at most two others, "
-            f"not layout {meaning.layout or letters}; set another layout, or write a plain .zarr"
+            f"not layout {metadata.layout or letters}; set another layout, or write a plain .zarr"
         )
     return arranged
 
 
-def attributes_of(levels: Sequence[Sequence[Ruler]]) -> dict[str, Any]:
-    """The attributes of a group whose arrays `0`, `1`, ... have these arranged rulers."""
+def attributes_of(levels: Sequence[Sequence[AxisScale]]) -> dict[str, Any]:
+    """The attributes of a group whose arrays `0`, `1`, ... have these arranged scales."""
     axes = [
-        {"name": ruler.name, "type": ruler.kind} | ({"unit": ruler.unit} if ruler.unit else {})
-        for ruler in levels[0]
+        {"name": own.name, "type": own.kind} | ({"unit": own.unit} if own.unit else {})
+        for own in levels[0]
     ]
     datasets = [
         {
             "path": str(number),
             "coordinateTransformations": [
-                {"type": "scale", "scale": [float(ruler.scale) for ruler in rulers]},
-                {"type": "translation", "translation": [float(ruler.offset) for ruler in rulers]},
+                {"type": "scale", "scale": [float(own.scale) for own in scales]},
+                {"type": "translation", "translation": [float(own.offset) for own in scales]},
             ],
         }
-        for number, rulers in enumerate(levels)
+        for number, scales in enumerate(levels)
     ]
     image = {"name": "image", "axes": axes, "datasets": datasets}
     return {"ome": {"version": "0.5", "multiscales": [image]}}
 
 
-def _place_of(letter: str, ruler: Ruler) -> str:
+def _place_of(letter: str, own: AxisScale) -> str:
     """The source's word counts before the layout's, which may carry z or pool time."""
-    if not ruler.kind:
+    if not own.kind:
         return letter if letter in KINDS else ""
-    if ruler.kind != "space":
-        return "T" if ruler.kind == "time" else "C"
-    return next((each for each in (ruler.name.upper(), letter) if each in set(SPATIAL)), "")
+    if own.kind != "space":
+        return "T" if own.kind == "time" else "C"
+    return next((each for each in (own.name.upper(), letter) if each in set(SPATIAL)), "")
 
 
 def _kind_of(axis: dict[str, Any]) -> str:
     return str(axis.get("type") or KINDS.get(axis["name"].upper(), ""))
 
 
-def _layout_of(rulers: Sequence[Ruler]) -> str | None:
-    names = [ruler.name for ruler in rulers if ruler.kind == "space"]
+def _layout_of(scales: Sequence[AxisScale]) -> str | None:
+    names = [own.name for own in scales if own.kind == "space"]
     if not 0 < len(names) <= len(SPATIAL):
         return None
     named = layout_of(names)
     spatial = iter(named if named and set(named) <= set(SPATIAL) else SPATIAL[-len(names) :])
     others = {"time": "T", "channel": "C"}
     return layout_of(
-        [next(spatial) if each.kind == "space" else others.get(each.kind, "N") for each in rulers]
+        [next(spatial) if each.kind == "space" else others.get(each.kind, "N") for each in scales]
     )
 
 
-def _transformed(rulers: Sequence[Ruler], steps: Sequence[dict[str, Any]]) -> tuple[Ruler, ...]:
+def _transformed(
+    scales: Sequence[AxisScale], steps: Sequence[dict[str, Any]]
+) -> tuple[AxisScale, ...]:
     for step in steps:
         kind = step["type"]
         if kind == "identity":
             continue
         if kind not in ("scale", "translation") or kind not in step:
             raise Unsupported(f"poolq reads scales and translations given as numbers, not {step}")
-        rulers = [
-            replace(ruler, scale=ruler.scale * value, offset=ruler.offset * value)
+        scales = [
+            replace(own, scale=own.scale * value, offset=own.offset * value)
             if kind == "scale"
-            else replace(ruler, offset=ruler.offset + value)
-            for ruler, value in zip(rulers, map(float, step[kind]), strict=True)
+            else replace(own, offset=own.offset + value)
+            for own, value in zip(scales, map(float, step[kind]), strict=True)
         ]
-    return tuple(rulers)
+    return tuple(scales)

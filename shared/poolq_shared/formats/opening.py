@@ -2,8 +2,8 @@
 
 import io
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -17,7 +17,7 @@ from poolq_shared.errors import (
     PoolqError,
 )
 from poolq_shared.formats import catalog, npy
-from poolq_shared.formats.interface import Request, Source
+from poolq_shared.formats.interface import ReadOptions, Source
 
 
 def open_path(
@@ -33,19 +33,19 @@ def open_path(
     Zarr folder may lead outside the real folders `within`; `path` itself is the caller's to check.
     """
 
-    def start(request: Request) -> Source:
+    def start(options: ReadOptions) -> Source:
         try:
             file = io.FileIO(path)
         except IsADirectoryError:
             if not catalog.is_zarr_folder(Path(path)):
                 raise NetworkNotRead("the folder is not a Zarr array or group") from None
-            return cast(Source, catalog.module("zarr").open_folder(Path(path), key, within))
-        request.on_close(file.close)
+            return cast(Source, catalog.load(catalog.ZARR).open_folder(Path(path), key, within))
+        options.on_close(file.close)
         if (source := npy.open_quickly(file)) is not None:
             return source
         stream = io.BufferedReader(file) if file.seekable() else io.BytesIO(file.read())
-        request.on_close(stream.close)
-        return catalog.reader_for(stream).open_source(stream, request)
+        options.on_close(stream.close)
+        return catalog.format_of(stream).code.open_source(stream, options)
 
     return _Opened(path, start, key, labels)
 
@@ -55,16 +55,14 @@ def open_file(
 ) -> AbstractContextManager[Source]:
     """Reads from an open file's position. The file stays open, and returns there if it can seek."""
 
-    def start(request: Request) -> Source:
-        stream = seekable(file)
+    def start(options: ReadOptions) -> Source:
+        stream = _seekable(file)
         position = stream.tell()
-        request.on_close(lambda: stream.closed or stream.seek(position))
-        reader = catalog.reader_for(stream)
-        if position and reader is not catalog.module("npy"):
-            # The other formats count their offsets from the start of the file.
-            stream_from_here = io.BytesIO(stream.read())
-            return reader.open_source(stream_from_here, request)
-        return reader.open_source(stream, request)
+        options.on_close(lambda: stream.closed or stream.seek(position))
+        found = catalog.format_of(stream)
+        if position and found is not catalog.NPY:  # The others count offsets from the file's start.
+            return found.code.open_source(io.BytesIO(stream.read()), options)
+        return found.code.open_source(stream, options)
 
     name = getattr(file, "name", None)
     return _Opened(name if isinstance(name, str | Path) else "the open file", start, key, labels)
@@ -76,36 +74,27 @@ def load(path: Path, key: str | None = None) -> Array:
         return source.read(whole(source.shape))
 
 
-def seekable(file: Any) -> BinaryIO:
+def _seekable(file: Any) -> BinaryIO:
     """An open file that can seek. A pipe is read into memory."""
     if not isinstance(file.read(0), bytes):
         raise ParameterMismatch('the file is open as text; open it with "rb"')
     return cast(BinaryIO, file) if file.seekable() else io.BytesIO(file.read())
 
 
-@contextmanager
-def reading(name: object) -> Iterator[None]:
-    """Turns whatever a format's library raises into an error that names the file."""
-    try:
-        yield
-    except Exception as error:
-        raise named(name, error) from error
-
-
 class _Opened:
     """A class with plain `try`s, since generators would double the cost of a small file."""
 
     def __init__(
-        self, name: object, start: Callable[[Request], Source], key: str | None, labels: bool
+        self, name: object, start: Callable[[ReadOptions], Source], key: str | None, labels: bool
     ) -> None:
         self._name, self._start = name, start
         self._closers: list[Callable[[], object]] = []
-        self._request = Request(key, labels, self._closers.append)
+        self._options = ReadOptions(key, labels, self._closers.append)
 
     def __enter__(self) -> Source:
         name, lock = self._name, threading.Lock()
         try:
-            source = self._start(self._request)
+            source = self._start(self._options)
         except BaseException as error:
             self.__exit__()
             if isinstance(error, Exception):
@@ -119,7 +108,7 @@ class _Opened:
             except Exception as error:
                 raise named(name, error) from error
 
-        return Source(source.shape, source.dtype, read, source.meaning, source.chunks)
+        return Source(source.shape, source.dtype, read, source.metadata, source.chunks)
 
     def __exit__(self, *_: object) -> None:
         while self._closers:

@@ -6,7 +6,7 @@ from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DTYPES, Array, DType
 from poolq_shared.errors import Unsupported
 from poolq_shared.formats.interface import Source, decoded_whole
-from poolq_shared.formats.metadata import UNNAMED, Meaning
+from poolq_shared.formats.metadata import UNNAMED, Metadata
 
 
 def source(
@@ -14,8 +14,8 @@ def source(
 ) -> Source:
     """A picture of one channel has no axis for it."""
     shape, layout = (plane, "HW") if channels == 1 else ((*plane, channels), "HWC")
-    meaning = Meaning(layout, palette=palette)
-    return decoded_whole(shape, DTYPES[dtype], lambda: decode().reshape(shape), meaning)
+    metadata = Metadata(layout, palette=palette)
+    return decoded_whole(shape, DTYPES[dtype], lambda: decode().reshape(shape), metadata)
 
 
 def check(

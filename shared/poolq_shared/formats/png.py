@@ -15,12 +15,12 @@ from poolq_shared.errors import Unsupported
 from poolq_shared.formats import picture, raw
 from poolq_shared.formats.interface import (
     DEFLATE_RATIO,
-    Request,
+    ReadOptions,
     Source,
     missing_extra,
     require_bytes,
 )
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import Metadata
 
 _KINDS = (("bool", 1), *((dtype, n) for dtype in ("uint8", "uint16") for n in (1, 2, 3, 4)))
 _LONGEST_SIDE = 2**31 - 1
@@ -29,7 +29,7 @@ _DEPTH_OFFSET = 24
 _CHANNELS_BY_COLOUR_TYPE = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 
 
-def open_source(file: BinaryIO, request: Request) -> Source:
+def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     image = _open(file)
     if image.n_frames > 1:
         raise Unsupported(f"it is an animation of {image.n_frames} frames; save it as a TIFF stack")
@@ -42,7 +42,7 @@ def open_source(file: BinaryIO, request: Request) -> Source:
 
     if image.mode == "P":
         colours = _colours(image)
-        if request.labels:
+        if options.labels:
             return picture.source(plane, 1, "uint8", lambda: _decode(file), colours.tobytes())
         table = np.pad(colours, ((0, 256 - len(colours)), (0, 0)))[:, : 3 if clear is None else 4]
         return picture.source(plane, table.shape[1], "uint8", lambda: table[_decode(file)])
@@ -63,22 +63,22 @@ def open_source(file: BinaryIO, request: Request) -> Source:
     return picture.source(plane, channels + (clear is not None), dtype, decode)
 
 
-def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
-    picture.check(suffix, shape, dtypes, meaning.layout, _KINDS, _LONGEST_SIDE)
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
+    picture.check(suffix, shape, dtypes, metadata.layout, _KINDS, _LONGEST_SIDE)
     if dtypes[0].itemsize == 2 and shape[2:] > (1,):
         _codecs()
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
     array = picture.without_lone_channel(arrays[0])
     if array.itemsize == 2 and array.ndim == 3:
         path.write_bytes(_codecs().png_encode(np.ascontiguousarray(array, np.uint16)))
         return
     image, options = Image.fromarray(array), {}
-    if meaning.palette and image.mode == "L":
+    if metadata.palette and image.mode == "L":
         # Pillow keeps only as many bits as the palette's length needs.
-        length = min(max(len(meaning.palette) // 4, int(array.max()) + 1), 256)
-        colours = np.frombuffer((meaning.palette + b"\0\0\0\xff" * 256)[: 4 * length], np.uint8)
+        length = min(max(len(metadata.palette) // 4, int(array.max()) + 1), 256)
+        colours = np.frombuffer((metadata.palette + b"\0\0\0\xff" * 256)[: 4 * length], np.uint8)
         image.putpalette(colours.reshape(-1, 4)[:, :3].tobytes())
         if colours[3::4].min() < 255:
             options["transparency"] = colours[3::4].tobytes()

@@ -13,8 +13,8 @@ from poolq_shared.arrays.boxes import Box, Shape, shape_of, slices
 from poolq_shared.arrays.dtypes import DTYPES, Array, DType
 from poolq_shared.errors import Unsupported
 from poolq_shared.formats import raw
-from poolq_shared.formats.interface import ARRAY_NAMES, Request, Source, choose_key
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.interface import ARRAY_NAMES, ReadOptions, Source, choose_key
+from poolq_shared.formats.metadata import Metadata
 
 _DTYPE_NAMES = {
     "BOOL": "bool",
@@ -25,19 +25,19 @@ _DTYPE_NAMES = {
 }
 
 
-def open_source(file: BinaryIO, request: Request) -> Source:
+def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     descriptor = raw.descriptor_of(file)
     if descriptor is None:
         tensors = dict(safetensors.deserialize(file.read()))  # type: ignore[no-untyped-call]
-        found = tensors[choose_key(request.key, sorted(tensors))]
+        found = tensors[choose_key(options.key, sorted(tensors))]
         shape, dtype = tuple(found["shape"]), _dtype_of(found["dtype"])
         data = io.BytesIO(found["data"])
         return Source(shape, dtype, lambda box: raw.read_box(data, 0, shape, dtype, box))
 
     # The library wants a name, and this one cannot come to mean another file.
     opened: Any = safetensors.safe_open(f"/proc/self/fd/{descriptor}", "numpy")
-    request.on_close(lambda: opened.__exit__(None, None, None))
-    name = choose_key(request.key, opened.keys())
+    options.on_close(lambda: opened.__exit__(None, None, None))
+    name = choose_key(options.key, opened.keys())
     tensor = opened.get_slice(name)
     shape, dtype = tuple(tensor.get_shape()), _dtype_of(tensor.get_dtype())
 
@@ -49,11 +49,11 @@ def open_source(file: BinaryIO, request: Request) -> Source:
     return Source(shape, dtype, read)
 
 
-def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
     """The format holds every type and shape that poolq gives."""
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
     # The library writes an array's memory as it lies, whatever its strides.
     named = {
         name: np.asarray(array, order="C") for name, array in zip(ARRAY_NAMES, arrays, strict=False)

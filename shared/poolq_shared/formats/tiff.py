@@ -14,11 +14,9 @@ import tifffile
 from poolq_shared.arrays.boxes import Box, Shape
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats import tiff_metadata as tiff_meaning
-from poolq_shared.formats import tiff_pages
-from poolq_shared.formats.axes import in_zyx
-from poolq_shared.formats.interface import Request, Source, choose_key, refuse_bfloat16
-from poolq_shared.formats.metadata import UNNAMED, Meaning, Ruler
+from poolq_shared.formats import tiff_metadata, tiff_pages
+from poolq_shared.formats.interface import ReadOptions, Source, choose_key, refuse_bfloat16
+from poolq_shared.formats.metadata import UNNAMED, AxisScale, Metadata, in_zyx
 
 _DAMAGE = re.compile("corrupted|missing|failed to read|failed to reshape")
 # These kinds of file may name others as parts of themselves, which could lie outside `--allow`.
@@ -26,16 +24,16 @@ _ONE_FILE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtif
 _OME_AXES = re.compile("[TCZ]*YXS?")
 
 
-def open_source(file: BinaryIO, request: Request) -> Source:
+def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     with _refusing_damage():
         tiff = tifffile.TiffFile(file, name="input.tif", **_ONE_FILE)
-        request.on_close(tiff.close)
+        options.on_close(tiff.close)
         names = [each.name for each in tiff.series]
     if not names:
         raise NetworkNotRead("the file is truncated or damaged: it has no page")
     if not all(names) or len(set(names)) < len(names):
         names = [str(number) for number in range(len(names))]
-    series = tiff.series[names.index(choose_key(request.key, names)) if len(names) > 1 else 0]
+    series = tiff.series[names.index(choose_key(options.key, names)) if len(names) > 1 else 0]
     with _refusing_damage():
         pages = tiff_pages.open_series(file, series)
 
@@ -43,67 +41,69 @@ def open_source(file: BinaryIO, request: Request) -> Source:
         with _refusing_damage():
             return pages.read(box)
 
-    source = pages._replace(read=read, meaning=tiff_meaning.meaning_of(tiff, series))
+    source = pages._replace(read=read, metadata=tiff_metadata.metadata_of(tiff, series))
     first = series.keyframe
     if first.photometric != tifffile.PHOTOMETRIC.PALETTE or first.colormap is None:
         return source
-    colours = tiff_meaning.colours_of(first.colormap)
-    if not request.labels:
+    colours = tiff_metadata.colours_of(first.colormap)
+    if not options.labels:
         return _coloured(source, colours)
-    palette = tiff_meaning.palette_of(colours)
-    return source._replace(meaning=Meaning(source.meaning.layout, source.meaning.rulers, palette))
+    palette = tiff_metadata.palette_of(colours)
+    return source._replace(
+        metadata=Metadata(source.metadata.layout, source.metadata.scales, palette)
+    )
 
 
-def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
     refuse_bfloat16(suffix, dtypes[0])
     if len(dtypes) > 1 or len(shape) < 2 or 0 in shape:
         raise Unsupported(
             f"a {suffix} file cannot hold {' and '.join(map(str, dtypes))} of shape {shape}; "
             "write it to .npz"
         )
-    dtype, axes = dtypes[0], _axes_of(shape, dtypes[0], meaning)
+    dtype, axes = dtypes[0], _axes_of(shape, dtypes[0], metadata)
     if suffix.startswith(".ome") and (
         dtype.name in ("int64", "uint64", "float16") or not _OME_AXES.fullmatch(axes)
     ):
         raise Unsupported(
-            f"OME-TIFF cannot hold {dtype} in layout {meaning.layout}; write a plain .tif"
+            f"OME-TIFF cannot hold {dtype} in layout {metadata.layout}; write a plain .tif"
         )
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
+def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
     (array,) = arrays
-    axes, is_ome = _axes_of(array.shape, array.dtype, meaning), suffix.startswith(".ome")
-    metadata = {} if UNNAMED in axes or not meaning.layout else {"axes": axes}
+    axes, is_ome = _axes_of(array.shape, array.dtype, metadata), suffix.startswith(".ome")
+    fields = {} if UNNAMED in axes or not metadata.layout else {"axes": axes}
     if is_ome:
-        metadata |= tiff_meaning.ome_fields(axes, meaning)
+        fields |= tiff_metadata.ome_fields(axes, metadata)
     options: dict[str, Any] = {"photometric": "minisblack"}
     if axes.endswith("YXS"):
         options["planarconfig"] = "contig"
         if array.shape[-1] in (3, 4):
             options["photometric"] = "rgb"
-    elif meaning.palette and array.dtype.name in ("uint8", "uint16"):
-        colormap = tiff_meaning.colormap_of(meaning.palette, 256**array.itemsize)
+    elif metadata.palette and array.dtype.name in ("uint8", "uint16"):
+        colormap = tiff_metadata.colormap_of(metadata.palette, 256**array.itemsize)
         options = {"photometric": "palette", "colormap": colormap}
-    tifffile.imwrite(path, array, ome=is_ome, metadata=metadata, **options)
+    tifffile.imwrite(path, array, ome=is_ome, metadata=fields, **options)
 
 
-def _axes_of(shape: Shape, dtype: DType, meaning: Meaning) -> str:
+def _axes_of(shape: Shape, dtype: DType, metadata: Metadata) -> str:
     """In tifffile's letters, where S is channels that lie together in each pixel."""
-    axes = in_zyx(meaning.layout, len(shape))
+    axes = in_zyx(metadata.layout, len(shape))
     if axes.endswith("YXC") and "S" not in axes and shape[-1] > 1 and dtype.kind != "b":
         return f"{axes[:-1]}S"
     return axes
 
 
 def _coloured(numbers: Source, colours: Array) -> Source:
-    layout, rulers = numbers.meaning.layout, numbers.meaning.rulers
+    layout, scales = numbers.metadata.layout, numbers.metadata.scales
     letter = "S" if layout and "C" in layout else "C"
-    ruler = Ruler("c", "channel") if letter == "C" else Ruler()
+    own = AxisScale("c", "channel") if letter == "C" else AxisScale()
     return Source(
         (*numbers.shape, 3),
         colours.dtype,
         lambda box: np.take(colours[:, slice(*box[-1])], numbers.read(box[:-1]), axis=0),
-        Meaning(layout and layout + letter, rulers and (*rulers, ruler)),
+        Metadata(layout and layout + letter, scales and (*scales, own)),
         numbers.chunks and (*numbers.chunks, 3),
     )
 

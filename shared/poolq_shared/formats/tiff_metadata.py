@@ -1,4 +1,4 @@
-"""A TIFF's axes, voxel sizes and palette, to and from `Meaning`."""
+"""A TIFF's axes, voxel sizes and palette, to and from `Metadata`."""
 
 from typing import Any
 from xml.etree import ElementTree
@@ -6,8 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from poolq_shared.arrays.dtypes import Array
-from poolq_shared.formats.axes import KINDS, SPATIAL
-from poolq_shared.formats.metadata import Meaning, Ruler
+from poolq_shared.formats.metadata import KINDS, SPATIAL, AxisScale, Metadata
 
 # OME-TIFF's symbol for each of OME-Zarr's units.
 _SYMBOLS = {
@@ -38,31 +37,31 @@ _UNCLEAR = set("QIDHW")
 _Sizes = dict[str, tuple[float, str]]
 
 
-def meaning_of(tiff: Any, series: Any) -> Meaning:
+def metadata_of(tiff: Any, series: Any) -> Metadata:
     """A plain stack has no layout: it does not say whether it runs through depth or time."""
     axes = series.axes if "C" in series.axes else series.axes.replace("S", "C")
     if set(axes) & _UNCLEAR or len(set(axes)) < len(axes) or not set(axes) & set(SPATIAL):
-        return Meaning()
+        return Metadata()
     try:
         sizes = _ome_sizes(tiff, series) if series.kind == "ome" else _imagej_sizes(tiff, series)
     except (ArithmeticError, LookupError, TypeError, ValueError, ElementTree.ParseError):
         sizes = {}  # The pixels are still worth reading.
     if not sizes:
-        return Meaning(axes)
-    rulers = []
+        return Metadata(axes)
+    scales = []
     for letter in axes:
         scale, unit = sizes.get(letter, (1.0, ""))
-        rulers.append(Ruler(letter.lower(), KINDS.get(letter, ""), _UNITS.get(unit, ""), scale))
-    return Meaning(axes, tuple(rulers))
+        scales.append(AxisScale(letter.lower(), KINDS.get(letter, ""), _UNITS.get(unit, ""), scale))
+    return Metadata(axes, tuple(scales))
 
 
-def ome_fields(axes: str, meaning: Meaning) -> dict[str, Any]:
+def ome_fields(axes: str, metadata: Metadata) -> dict[str, Any]:
     """The voxel sizes, as OME-TIFF names them. It has no size without a unit."""
     fields: dict[str, Any] = {}
-    for letter, ruler in zip(axes, meaning.rulers, strict=False):
-        if letter in _OME_FIELDS and ruler.unit in _SYMBOLS and ruler.kind in ("", KINDS[letter]):
-            fields[_OME_FIELDS[letter]] = ruler.scale
-            fields[f"{_OME_FIELDS[letter]}Unit"] = _SYMBOLS[ruler.unit]
+    for letter, own in zip(axes, metadata.scales, strict=False):
+        if letter in _OME_FIELDS and own.unit in _SYMBOLS and own.kind in ("", KINDS[letter]):
+            fields[_OME_FIELDS[letter]] = own.scale
+            fields[f"{_OME_FIELDS[letter]}Unit"] = _SYMBOLS[own.unit]
     return fields
 
 

@@ -11,7 +11,7 @@ from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import Source, decoded_whole, require_bytes
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import Metadata
 
 # Far beyond what a blank image reaches with the best of TIFF's compressions.
 _MAX_RATIO = 2**18
@@ -30,7 +30,7 @@ def open_series(file: BinaryIO, series: Any) -> Source:
         _require_segments(page, size)
     split, homes = _match(shape, first.shaped)
     if series.transform or homes is None or math.prod(shape[:split]) != len(series):
-        return decoded_whole(shape, dtype, series.asarray, Meaning())
+        return decoded_whole(shape, dtype, series.asarray, Metadata())
 
     def read(box: Box) -> Array:
         inner = tuple((0, 1) if home is None else box[home] for home in homes)

@@ -13,28 +13,28 @@ from zarr.codecs import BloscCodec
 from poolq_shared.arrays.boxes import Box, Shape, shape_of, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats import axes, ome, raw, zarr_tree
+from poolq_shared.formats import ome, raw, zarr_tree
 from poolq_shared.formats.interface import (
     ARRAY_NAMES,
-    Canvas,
-    Plane,
+    ArraySpec,
     Source,
+    WritableArray,
     fitted,
     pickled,
     refuse_bfloat16,
 )
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import SPATIAL, Metadata, in_zyx, layout_of, names_of
 from poolq_shared.formats.zarr_store import Folder
 
 # Small enough for a viewer to fetch, and large enough to hide the cost of a file.
 _CHUNK_BYTES = 2 << 20
-# Where an array that was transposed for OME-Zarr notes the plane's axis behind each of its own.
+# The attribute in which an array that was transposed for OME-Zarr notes its first order of axes.
 _ORDER = "poolq_axis_order"
 
 
 def open_folder(path: Path, key: str | None, within: Sequence[str] | None) -> Source:
     folder = Folder(path, within, read_only=True)
-    name, meaning = zarr_tree.find(folder, key)
+    name, metadata = zarr_tree.find(folder, key)
     folder.locate(name)  # zarr would quietly make an absolute path relative.
     try:
         array = zarr.open_array(folder, path=name, mode="r")
@@ -43,56 +43,58 @@ def open_folder(path: Path, key: str | None, within: Sequence[str] | None) -> So
     described = array.metadata.to_dict()
     if any("pickle" in codec for codec in _codec_names(described)):
         raise pickled()
-    if meaning is None:
+    if metadata is None:
         names: Any = described.get("dimension_names") or array.attrs.get("_ARRAY_DIMENSIONS")
-        meaning = Meaning(axes.layout_of(names) if names and len(names) == array.ndim else None)
-    elif len(meaning.rulers) != array.ndim:
+        metadata = Metadata(layout_of(names) if names and len(names) == array.ndim else None)
+    elif len(metadata.scales) != array.ndim:
         raise NetworkNotRead(
-            f"its OME-Zarr metadata names {len(meaning.rulers)} axes for shape {array.shape}"
+            f"its OME-Zarr metadata names {len(metadata.scales)} axes for shape {array.shape}"
         )
     if 0 in array.chunks and array.size:
         raise NetworkNotRead(f"its metadata is damaged: it states chunks of {array.chunks}")
     chunks = fitted(array.chunks, array.shape)
-    return Source(array.shape, array.dtype, lambda box: _read(array, box), meaning, chunks)
+    return Source(array.shape, array.dtype, lambda box: _read(array, box), metadata, chunks)
 
 
-def check(suffix: str, shape: Shape, dtypes: Sequence[DType], meaning: Meaning) -> None:
+def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
     refuse_bfloat16(suffix, dtypes[0])
     if suffix == ".ome.zarr":
         if len(dtypes) > 1:
             raise Unsupported("OME-Zarr holds one image; write the output and its indices to .zarr")
-        ome.arrange(len(shape), meaning)
+        ome.arrange(len(shape), metadata)
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], meaning: Meaning) -> None:
-    planes = [Plane(each.shape, each.dtype, _chunks_for(each, meaning), meaning) for each in arrays]
-    create(path, suffix, planes, pyramid=False)
-    for number, (array, plane) in enumerate(zip(arrays, planes, strict=True)):
-        canvas = open_canvas(path, number)
-        for box in raw.slabs(array.shape, array.itemsize, plane.chunks):
-            canvas.write(box, array[slices(box)])
+def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
+    specs = [
+        ArraySpec(each.shape, each.dtype, _chunks_for(each, metadata), metadata) for each in arrays
+    ]
+    create(path, suffix, specs, pyramid=False)
+    for number, (array, spec) in enumerate(zip(arrays, specs, strict=True)):
+        writable = open_writable(path, number)
+        for box in raw.slabs(array.shape, array.itemsize, spec.chunks):
+            writable.write(box, array[slices(box)])
 
 
-def create(path: Path, suffix: str, planes: Sequence[Plane], *, pyramid: bool) -> None:
+def create(path: Path, suffix: str, specs: Sequence[ArraySpec], *, pyramid: bool) -> None:
     """Makes blank arrays in a new or empty folder: levels, or an output and perhaps its indices."""
     path.mkdir(exist_ok=True)
     folder = Folder(path)
     if pyramid or suffix == ".ome.zarr":
-        levels = [ome.arrange(len(plane.shape), plane.meaning) for plane in planes]
+        levels = [ome.arrange(len(spec.shape), spec.metadata) for spec in specs]
         _create_group(folder, ome.attributes_of([list(level.values()) for level in levels]))
-        for number, (plane, level) in enumerate(zip(planes, levels, strict=True)):
-            names = [ruler.name for ruler in level.values()]
-            _create_array(folder, str(number), plane, list(level), names)
+        for number, (spec, level) in enumerate(zip(specs, levels, strict=True)):
+            names = [own.name for own in level.values()]
+            _create_array(folder, str(number), spec, list(level), names)
         return
-    if len(planes) > 1:
+    if len(specs) > 1:
         _create_group(folder, {})
-    for name, plane in zip(ARRAY_NAMES if len(planes) > 1 else [""], planes, strict=True):
-        layout, order = plane.meaning.layout, list(range(len(plane.shape)))
-        _create_array(folder, name, plane, order, axes.names_of(layout) if layout else None)
+    for name, spec in zip(ARRAY_NAMES if len(specs) > 1 else [""], specs, strict=True):
+        layout, order = spec.metadata.layout, list(range(len(spec.shape)))
+        _create_array(folder, name, spec, order, names_of(layout) if layout else None)
 
 
-def open_canvas(path: Path, number: int) -> Canvas:
-    """Opens a plane that `create` made. Boxes and arrays are in the plane's own order of axes."""
+def open_writable(path: Path, number: int) -> WritableArray:
+    """Opens an array that `create` made. Boxes and arrays are in the spec's order of axes."""
     names = [str(number), *ARRAY_NAMES[number : number + 1], *([""] if number == 0 else [])]
     name = next((name for name in names if (path / name / "zarr.json").is_file()), None)
     if name is None:
@@ -101,10 +103,10 @@ def open_canvas(path: Path, number: int) -> Canvas:
     # Looking for blank chunks takes longer than compressing them.
     array = array.with_config({"write_empty_chunks": True})
     order: Any = array.attrs.get(_ORDER, range(array.ndim))
-    return _Canvas(array, tuple(order))
+    return _Writable(array, tuple(order))
 
 
-class _Canvas(NamedTuple):
+class _Writable(NamedTuple):
     array: "zarr.Array[Any]"
     order: tuple[int, ...]
 
@@ -132,14 +134,14 @@ def _create_group(folder: Folder, attributes: dict[str, Any]) -> None:
 
 
 def _create_array(
-    folder: Folder, name: str, plane: Plane, order: list[int], names: Sequence[str | None] | None
+    folder: Folder, name: str, spec: ArraySpec, order: list[int], names: Sequence[str | None] | None
 ) -> None:
     zarr.create_array(
         folder,
         name=name or None,
-        shape=[int(plane.shape[axis]) for axis in order],
-        dtype=plane.dtype.newbyteorder("="),
-        chunks=tuple(max(1, int(plane.chunks[axis])) for axis in order),
+        shape=[int(spec.shape[axis]) for axis in order],
+        dtype=spec.dtype.newbyteorder("="),
+        chunks=tuple(max(1, int(spec.chunks[axis])) for axis in order),
         # On noisy uint16 this writes eight times as fast as the default zstd, and is smaller.
         compressors=BloscCodec(cname="lz4", clevel=5, shuffle="shuffle"),
         dimension_names=names,
@@ -148,14 +150,14 @@ def _create_array(
     )
 
 
-def _chunks_for(array: Array, meaning: Meaning) -> Shape:
+def _chunks_for(array: Array, metadata: Metadata) -> Shape:
     """Halves the carried axes first, since a viewer shows one channel or time at once."""
-    letters = axes.in_zyx(meaning.layout, array.ndim)
+    letters = in_zyx(metadata.layout, array.ndim)
     chunks = [max(1, size) for size in array.shape]
     while math.prod(chunks) * array.itemsize > _CHUNK_BYTES:
         axis = max(
             (axis for axis, size in enumerate(chunks) if size > 1),
-            key=lambda axis: (letters[axis] not in axes.SPATIAL, chunks[axis]),
+            key=lambda axis: (letters[axis] not in SPATIAL, chunks[axis]),
         )
         chunks[axis] = 1 << (chunks[axis] - 1).bit_length() - 1
     return tuple(chunks)

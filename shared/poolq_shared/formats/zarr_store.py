@@ -8,11 +8,11 @@ import secrets
 from collections.abc import AsyncIterator, Iterable, Sequence
 from pathlib import Path
 
+from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
-from zarr.core.buffer import Buffer, BufferPrototype
 
 from poolq_shared.errors import NetworkNotRead, OutOfBounds
-from poolq_shared.storage.paths import is_allowed
+from poolq_shared.storage.paths import is_allowed, real_path
 
 _Requests = Iterable[tuple[str, ByteRequest | None]]
 
@@ -35,7 +35,7 @@ class Folder(Store):
         if key.startswith("/") or ".." in key.split("/"):
             raise OutOfBounds(f"{key} leads outside the Zarr folder")
         path = self.root / key
-        if self._within is not None and not is_allowed(f"{os.path.realpath(path)}/", self._within):
+        if self._within is not None and not is_allowed(f"{real_path(path)}/", self._within):
             raise OutOfBounds(f"{key or 'it'} leads outside the folders that the worker may open")
         return path
 

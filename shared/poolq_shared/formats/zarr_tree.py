@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 from poolq_shared.errors import NetworkNotRead, NotFound
 from poolq_shared.formats import ome
 from poolq_shared.formats.interface import choose_key
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import Metadata
 from poolq_shared.formats.zarr_store import Folder
 
 
 class _Node(NamedTuple):
     is_array: bool
-    levels: dict[str, Meaning]  # By path, finest first, if the node is an OME-Zarr image.
+    levels: dict[str, Metadata]  # By path, finest first, if the node is an OME-Zarr image.
 
 
-def find(folder: Folder, key: str | None) -> tuple[str, Meaning | None]:
-    """The array's path, and its meaning if it is a level of an OME-Zarr image."""
+def find(folder: Folder, key: str | None) -> tuple[str, Metadata | None]:
+    """The array's path, and its metadata if it is a level of an OME-Zarr image."""
     root = _node(folder, "")
     if root and root.is_array:
         return "", None
@@ -28,18 +28,18 @@ def find(folder: Folder, key: str | None) -> tuple[str, Meaning | None]:
         path = choose_key(None, list(_arrays(folder, "", set())))
     node = _node(folder, path)
     if node and node.levels:
-        finest, meaning = next(iter(node.levels.items()))
-        return join(path, finest), meaning
+        finest, metadata = next(iter(node.levels.items()))
+        return join(path, finest), metadata
     for parent in Path(path).parents:
         group = "/".join(parent.parts)
         image, name = _node(folder, group), path[len(group) :].lstrip("/")
         levels = list(image.levels.items()) if image else []
-        for level, meaning in levels:
+        for level, metadata in levels:
             if level == name:
-                return path, meaning
+                return path, metadata
         if node is None and name.isdecimal() and int(name) < len(levels):
-            level, meaning = levels[int(name)]
-            return join(group, level), meaning
+            level, metadata = levels[int(name)]
+            return join(group, level), metadata
     if node and node.is_array:
         return path, None
     names = root.levels if root and root.levels else _arrays(folder, "", set())

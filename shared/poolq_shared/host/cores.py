@@ -1,6 +1,7 @@
 """The cores that this process may keep busy."""
 
 import os
+import platform
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -71,3 +72,10 @@ def slots_and_threads(kind: str, cores: int, slots: int, threads: int) -> tuple[
         best = 2 if kind == "GPU" else cores // -(-cores // 16)
         slots = max(1, min(best, cores // (threads or 1)))
     return slots, threads or max(1, cores // slots)
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return match[1]
+    return platform.machine()

@@ -5,14 +5,16 @@ import mmap
 import os
 import threading
 from pathlib import Path
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
-from poolq_shared.arrays.dtypes import DTYPES, Array
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, NotAllocated
 from poolq_shared.host.cores import usable_cores
 from poolq_shared.host.threads import split
-from poolq_shared.wire.messages import Place, Tensor
 
 ROOT = Path("/dev/shm")
 # A page, so that no two tensors share one and every vector load is aligned.
@@ -28,8 +30,15 @@ os.register_at_fork(
 )
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A position in shared memory. The pattern keeps it inside a folder of `poolq.local()`."""
+
+    segment: Annotated[str, msgspec.Meta(pattern=r"^poolq-[0-9a-f]{16}/[0-9a-f]{16}\Z")]
+    offset: Annotated[int, msgspec.Meta(ge=0)]
+
+    def after(self, size: int) -> "Place":
+        """Where the next tensor goes, if one of `size` bytes lies here."""
+        return Place(self.segment, self.offset + -(-size // ALIGNMENT) * ALIGNMENT)
 
 
 def mapped(segment: str) -> Array:
@@ -47,21 +56,11 @@ def forget_removed() -> None:
         _forget_removed()
 
 
-def view(tensor: Tensor) -> Array:
-    assert tensor.place is not None
-    memory, start = mapped(tensor.place.segment), tensor.place.offset
-    dtype = DTYPES[tensor.dtype]
-    stop = start + math.prod(tensor.shape) * dtype.itemsize
+def view(place: Place, shape: Shape, dtype: DType) -> Array:
+    memory, stop = mapped(place.segment), place.offset + math.prod(shape) * dtype.itemsize
     if stop > len(memory):
-        raise NetworkNotRead(f"shared memory is too small for the stated shape {tensor.shape}")
-    return memory[start:stop].view(dtype).reshape(tensor.shape)
-
-
-def after(tensor: Tensor) -> Place:
-    """Where the next tensor of the segment goes."""
-    assert tensor.place is not None
-    size = math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize
-    return Place(tensor.place.segment, tensor.place.offset + aligned(size))
+        raise NetworkNotRead(f"shared memory is too small for the stated shape {shape}")
+    return memory[place.offset : stop].view(dtype).reshape(shape)
 
 
 def copy(target: Array, source: Array) -> Array:

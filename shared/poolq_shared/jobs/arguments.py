@@ -1,20 +1,20 @@
-"""`Order`: one job, as the user gave it."""
+"""`Arguments`: one job, as the user gave it."""
 
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from poolq_shared.checks import flag, whole
+from poolq_shared.checks import flag, whole_number
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import OutOfBounds, invalid
 from poolq_shared.limits import MAX_KEY_LENGTH
+from poolq_shared.outputs.target import Row
 from poolq_shared.pooling.pooling import Pooling, require_pooling
-from poolq_shared.wire.messages import Row
 
 PATHS = (str, Path, os.PathLike)  # The last is slow to test for.
 
 
-class Order(NamedTuple):
+class Arguments(NamedTuple):
     x: Any
     pooling: Pooling
     out: Path | None = None
@@ -27,17 +27,26 @@ class Order(NamedTuple):
     name: str | None = None  # Its id in a stack or a report, if the user gave one.
     row: Row | None = None  # Set if `out` is a stack.
 
+    @property
+    def own_file(self) -> Path | None:
+        """Its output, unless that is a stack, which it shares."""
+        return self.out if self.row is None else None
 
-def blank_order(
+
+def common_arguments(
     pooling: object, key: object, levels: object = 0, overwrite: object = False
-) -> Order:
-    """What the orders of one call have in common, checked."""
+) -> Arguments:
+    """What the jobs of one call have in common, checked."""
     if key is not None and not isinstance(key, str):
         raise invalid("key", key, "the name of an array in the file")
     if len(key or "") > MAX_KEY_LENGTH:
         raise OutOfBounds(f"key may have {MAX_KEY_LENGTH:,} characters at most")
-    order = Order(None, require_pooling(pooling), overwrite=flag("overwrite", overwrite), key=key)
-    return order._replace(levels=whole("levels", levels, 0)) if levels != 0 else order
+    arguments = Arguments(
+        None, require_pooling(pooling), overwrite=flag("overwrite", overwrite), key=key
+    )
+    return (
+        arguments._replace(levels=whole_number("levels", levels, 0)) if levels != 0 else arguments
+    )
 
 
 def path_of(x: object) -> Path | None:

@@ -1,32 +1,76 @@
-"""Opens and checks one job's input, before anything is queued."""
+"""`prepare`: decides how a job will run, from its input's header and its settings.
 
+The client, the command line and `poolq plan` all call it, before anything is queued.
+"""
+
+import hashlib
 import math
 import os
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import msgspec
 import numpy as np
 
 from poolq_shared import formats
 from poolq_shared.arrays import boxes
+from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array, native
-from poolq_shared.arrays.inputs import Inputs, as_host_array
-from poolq_shared.errors import OutOfBounds, ParameterMismatch, PoolqError
+from poolq_shared.arrays.inputs import as_host_array
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.errors import OutOfBounds, ParameterMismatch, PoolqError, Unsupported
 from poolq_shared.formats.interface import Source
-from poolq_shared.formats.metadata import Meaning, Ruler, pooled_meaning
-from poolq_shared.jobs.arguments import PATHS, Order, is_file
+from poolq_shared.formats.metadata import AxisScale, Metadata, pooled_metadata
+from poolq_shared.host.memory import LEAST_MEMORY
+from poolq_shared.jobs.arguments import PATHS, Arguments, is_file
 from poolq_shared.limits import MAX_FILE_BYTES, MAX_TENSOR_BYTES, MIN_STORED_SHARE
-from poolq_shared.outputs import records as outputs
+from poolq_shared.outputs import records
+from poolq_shared.outputs.stack import Stack
+from poolq_shared.outputs.target import Target, stored_path
 from poolq_shared.pooling.plan import Plan, plan_for
-from poolq_shared.pooling.pooling import Pooling
-from poolq_shared.storage.paths import history_of, real_path
-from poolq_shared.tiling.blueprint import for_pyramid, plans_of
-from poolq_shared.tiling.sizing import whole_weight
-from poolq_shared.tiling.tiles import Supply
-from poolq_shared.wire.messages import Stamp
+from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
+from poolq_shared.storage.paths import Stamp, history_of, real_path
+from poolq_shared.tiling.blueprint import Blueprint, for_pyramid, make_blueprint, plans_of
+from poolq_shared.tiling.sizing import TILE_BYTES, fits, untiled_bytes
+from poolq_shared.tiling.tiles import Grid, TileSource
+from poolq_shared.wire.messages import encode
+
+# A file beyond this is cut even if it fits: it spreads over the fleet, and resumes after a kill.
+_LARGE_FILE_BYTES = 2 * TILE_BYTES
+
+
+class Runners(Protocol):
+    """The processes that will pool a job."""
+
+    @property
+    def memory(self) -> int:
+        """What one request may take in the smallest of them."""
+
+    @property
+    def most_room(self) -> float:
+        """The bytes of Redis that one job may take."""
+
+    def can_open(self, real: str) -> bool: ...
+
+    def can_write(self, path: Path, real: str) -> bool: ...
+
+
+class ThisProcess(NamedTuple):
+    """Runs a job with no queue, so it hands no path to anyone."""
+
+    memory: int
+    most_room: float = math.inf
+
+    def can_open(self, real: str) -> bool:
+        return False
+
+    def can_write(self, path: Path, real: str) -> bool:
+        return False
 
 
 class File(NamedTuple):
@@ -37,16 +81,22 @@ class File(NamedTuple):
     touched_ns: int
 
 
-class Checked(NamedTuple):
-    """A job that can run, known from its input's header alone."""
+@dataclass(slots=True)
+class PreparedJob:
+    """A job that can run. Its `source` can be read only within its `prepare`."""
 
-    order: Order
+    arguments: Arguments
+    config: ModelConfig
     plans: list[Plan]  # One; or a pyramid's copy of the source, and then its levels.
     source: Source
     mask: Array | None
     indices: Array | None
     file: File | None
-    real_out: str  # Empty unless it has a file to itself.
+    target: Target | None = None
+    is_done: bool = False  # Whether its output is up to date.
+    reads: bool = False  # Whether workers read the input by its path.
+    writes: bool = False  # Whether they write the output.
+    tile_memory: int = 0  # What one tile may take, if the job is cut.
 
     @property
     def pooling(self) -> Pooling:
@@ -54,69 +104,114 @@ class Checked(NamedTuple):
         return self.plans[-1].pooling
 
     @property
-    def stamp(self) -> Stamp | None:
-        return self.file.stamp if self.file else None
-
-    @property
     def input_bytes(self) -> int:
         return math.prod(self.source.shape) * self.source.dtype.itemsize
 
     @property
-    def weight(self) -> int:
-        """The memory that it takes in one piece."""
-        return whole_weight(self.plans[0])
+    def room(self) -> int:
+        """About the bytes that pass through Redis for it."""
+        if self.writes:
+            return 0
+        return (0 if self.reads else self.input_bytes) + self.plans[0].output_bytes
 
     @property
-    def meaning(self) -> Meaning:
+    def metadata(self) -> Metadata:
         """That of its output, or of a pyramid's level 0."""
-        meaning = self.source.meaning
-        if self.order.levels and not meaning.rulers:
-            meaning = msgspec.structs.replace(meaning, rulers=(Ruler(),) * len(self.source.shape))
-        return pooled_meaning(meaning, self.plans[0])
+        metadata, rank = self.source.metadata, len(self.source.shape)
+        if self.arguments.levels and not metadata.scales:
+            metadata = msgspec.structs.replace(metadata, scales=(AxisScale(),) * rank)
+        return pooled_metadata(metadata, self.plans[0])
 
     @property
-    def supply(self) -> Supply:
-        """Gives arrays in native byte order, for as long as the input is open."""
+    def decodes_whole(self) -> bool:
+        """Whether every tile would decode all of the file."""
+        return self.source.chunks == self.source.shape
+
+    def tile_source(self) -> TileSource:
+        """Gives its arrays in native byte order."""
         read, dtype = self.source.read, self.plans[0].problem.dtype
-        return Supply(
+        return TileSource(
             self.source.shape,
             lambda box: read(box).astype(dtype, copy=False),
             self.mask,
             self.indices,
         )
 
-    def load(self) -> Inputs:
-        return Inputs(self.supply.read(boxes.whole(self.source.shape)), self.mask, self.indices)
+    def blueprint(self) -> Blueprint:
+        """How it is cut, if it has a `tile_memory`."""
+        out, shape = self.arguments.own_file, self.source.shape
+        chunks = None if self.decodes_whole else self.source.chunks
+        chunked = bool(self.arguments.levels) or (out is not None and formats.is_zarr(out))
+        blueprint = make_blueprint(self.plans, shape, chunks, self.tile_memory, chunked=chunked)
+        if self.writes and self.decodes_whole:  # One worker decodes it once, and cuts it itself.
+            steps = tuple(max(size, 1) for size in self.plans[0].output_shape)
+            blueprint.grids[0] = Grid(steps, blueprint.grids[0].chunks)
+        return blueprint
 
 
 @contextmanager
-def opened(order: Order, *, check_output: bool = True) -> Iterator[Checked]:
+def prepare(
+    arguments: Arguments,
+    config: ModelConfig,
+    runners: Runners,
+    stack: Stack | None = None,
+    *,
+    check_output: bool = True,
+) -> Iterator[PreparedJob]:
     """Raises whatever the input's shape and dtype, or the output's name, rule out."""
-    x, labels = order.x, order.pooling.mode == "mode"
-    has_path = isinstance(x, PATHS)
-    if not has_path and not is_file(x):
-        array = as_host_array(x)
-        source = Source(array.shape, array.dtype, lambda box: _part(array, box))
-        checked = _check(order, source, None)
-        _check_output(checked)
-        yield checked
-        return
-    name = os.fsdecode(x) if has_path else getattr(x, "name", "the open file")
-    opener = formats.open_path if has_path else formats.open_file
-    with opener(name if has_path else x, order.key, labels=labels) as source:
+    x, out = arguments.x, arguments.own_file
+    name = os.fsdecode(x) if isinstance(x, PATHS) else None
+    with _open(arguments, name) as source:
         try:
-            checked = _check(
-                order, source, File(real_path(name), *history_of(name)) if has_path else None
-            )
+            file = None if name is None else File(real_path(name), *history_of(name))
+            job, real_out = _plan(arguments, config, source, file), real_path(out) if out else ""
             if check_output:
-                _check_output(checked)
+                _check_output(job, real_out)
         except (PoolqError, OSError) as error:
-            raise formats.named(name, error) from error
-        yield checked
+            if not is_file(x):
+                raise
+            raise formats.named(name or getattr(x, "name", "the open file"), error) from error
+        row = stack.admit(arguments.row, job.plans[0]) if stack and arguments.row else None
+        _choose_route(job, runners, real_out)
+        if arguments.out is not None:
+            path, metadata = stored_path(arguments.out), _NO_METADATA if row else job.metadata
+            job.target = Target(path, arguments.overwrite, job.writes, _recipe(job), metadata, row)
+            job.is_done = (stack.holds if stack else records.is_done)(job.target)
+        yield job
 
 
-def _part(array: Array, box: boxes.Box) -> Array:
-    return array if boxes.shape_of(box) == array.shape else array[boxes.slices(box)]
+def _open(arguments: Arguments, name: str | None) -> AbstractContextManager[Source]:
+    labels = arguments.pooling.mode == "mode"
+    if name is not None:
+        return formats.open_path(name, arguments.key, labels=labels)
+    if is_file(arguments.x):
+        return formats.open_file(arguments.x, arguments.key, labels=labels)
+    array = as_host_array(arguments.x)
+
+    def read(box: Box) -> Array:
+        return array if boxes.shape_of(box) == array.shape else array[boxes.slices(box)]
+
+    return nullcontext(Source(array.shape, array.dtype, read))
+
+
+def _plan(
+    arguments: Arguments, config: ModelConfig, source: Source, file: File | None
+) -> PreparedJob:
+    pooling = for_pyramid(arguments.pooling) if arguments.levels else arguments.pooling
+    if pooling.layout is None and source.metadata.layout is not None:
+        pooling = replace(pooling, layout=source.metadata.layout)
+    mask = None if arguments.mask is None else as_host_array(arguments.mask, "mask")
+    indices = None if arguments.indices is None else as_host_array(arguments.indices, "indices")
+    plans = [plan_for(pooling, source, mask, indices, _most_bytes(file))]
+    if arguments.levels:
+        if mask is not None or arguments.row is not None:
+            raise ParameterMismatch("levels does not combine with mask or stack")
+        plans = plans_of(pooling, source.shape, source.dtype, arguments.levels)
+    if mask is not None:
+        mask = np.array(mask, bool, copy=None, ndmin=len(plans[0].fine_shape))
+    if indices is not None:
+        indices = indices.astype(native(indices.dtype), copy=False)
+    return PreparedJob(arguments, config, plans, source, mask, indices, file)
 
 
 def _most_bytes(file: File | None) -> int:
@@ -126,42 +221,60 @@ def _most_bytes(file: File | None) -> int:
     return min(max(1 << stored.bit_length(), MAX_TENSOR_BYTES), MAX_FILE_BYTES)
 
 
-def _check(order: Order, source: Source, file: File | None) -> Checked:
-    pooling = for_pyramid(order.pooling) if order.levels else order.pooling
-    if pooling.layout is None and source.meaning.layout is not None:
-        pooling = replace(pooling, layout=source.meaning.layout)
-    mask = None if order.mask is None else as_host_array(order.mask, "mask")
-    indices = None if order.indices is None else as_host_array(order.indices, "indices")
-    plans = [plan_for(pooling, source, mask, indices, _most_bytes(file))]
-    if order.levels:
-        if mask is not None or order.row is not None:
-            raise ParameterMismatch("levels does not combine with mask or stack")
-        plans = plans_of(pooling, source.shape, source.dtype, order.levels)
-    return Checked(
-        order,
-        plans,
-        source,
-        None if mask is None else np.array(mask, bool, copy=None, ndmin=len(plans[0].fine_shape)),
-        None if indices is None else indices.astype(native(indices.dtype), copy=False),
-        file,
-        real_path(order.out) if order.out and order.row is None else "",
-    )
-
-
-def _check_output(job: Checked) -> None:
-    first, out = job.plans[0], job.order.out
-    if out is None or job.order.row is not None:
-        if job.order.levels:
+def _check_output(job: PreparedJob, real_out: str) -> None:
+    first, out, levels = job.plans[0], job.arguments.own_file, job.arguments.levels
+    if out is None:
+        if levels:
             raise ParameterMismatch("levels needs out, a name that ends in .ome.zarr")
         if first.output_bytes > MAX_TENSOR_BYTES:
             raise OutOfBounds(f"its output of {first.output_bytes:,} bytes needs a file; give out")
         return
     if job.file is not None:
-        one, other = f"{job.file.real}/", f"{job.real_out}/"
+        one, other = f"{job.file.real}/", f"{real_out}/"
         if one.startswith(other) or other.startswith(one):
             raise ParameterMismatch(f"the output {out} is the input itself; choose another")
-    if job.order.levels:
-        formats.check_pyramid(out, first.output_shape, first.output_dtypes[0], job.meaning)
-    else:
-        formats.check_output(out, first.output_shape, first.output_dtypes, job.meaning)
-    outputs.check_free(out, overwrite=job.order.overwrite)
+    if levels and not formats.is_zarr(out):
+        raise Unsupported(f"{out}: levels are written as OME-Zarr; end the name with .ome.zarr")
+    suffix = ".ome.zarr" if levels else formats.suffix_of(out)
+    formats.format_for(out).code.check(
+        suffix, first.output_shape, first.output_dtypes, job.metadata
+    )
+    records.check_free(out, overwrite=job.arguments.overwrite)
+
+
+def _choose_route(job: PreparedJob, runners: Runners, real_out: str) -> None:
+    """Decides how a job travels: as paths or as arrays, and whole or in tiles."""
+    size, out, levels = untiled_bytes(job.plans[0]), job.arguments.own_file, job.arguments.levels
+    job.reads = job.file is not None and runners.can_open(job.file.real)
+    job.writes = job.reads and out is not None and runners.can_write(out, real_out)
+    if size < LEAST_MEMORY and not levels:  # No need to ask what the workers have.
+        return
+    # Nothing that is large leaves a worker that reads a file and returns a small output.
+    moved = size if job.writes or not job.reads else job.plans[0].output_bytes
+    is_large = moved > _LARGE_FILE_BYTES and is_file(job.arguments.x)
+    if levels or is_large or job.room > runners.most_room or not fits(size, runners.memory):
+        job.tile_memory = runners.memory
+        if not job.writes or job.mask is not None or job.indices is not None:
+            job.reads, job.writes = job.reads and not job.decodes_whole, False
+            job.tile_memory = int(min(job.tile_memory, runners.most_room))
+
+
+def _recipe(job: PreparedJob) -> str:
+    """A digest of all that the output depends on, which its record keeps.
+
+    If a release changes it, outputs are made again, but stay poolq's own.
+    """
+    if job.file is None:  # Nothing tells whether an array is the one from last time.
+        return secrets.token_hex(16)
+    source = os.fsencode(job.file.real), job.file.stamp, job.file.touched_ns, job.arguments.key
+    settings = _described(job.pooling), job.arguments.levels, job.config.precision
+    digest = hashlib.blake2b(encode((source, settings)), digest_size=16)
+    for array in (job.mask, job.indices):
+        if array is not None:
+            digest.update(encode(array.shape))
+            digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+_described = lru_cache(maxsize=256)(pooling_to_dict)
+_NO_METADATA = Metadata()

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from poolq_shared.arrays.dtypes import Array
+from poolq_shared.ledger import keys
 from poolq_shared.ledger.connection import Full, Server
 from poolq_shared.ledger.stores import to_fields, writes
-from poolq_shared.ledger.tally import tally_of
 from poolq_shared.profile import Stage, Stopwatch
 from poolq_shared.status import StatusCode
-from poolq_shared.wire.messages import Report, Result, encode
+from poolq_shared.wire.messages import Report, Result, encode, tally_of
 
 # base.lua's retention. It only matters if this process dies before its commit.
 _ORPHAN_SECONDS = 24 * 3600
@@ -82,9 +82,9 @@ def still_wanted(server: Server, attempt: Attempt) -> set[int]:
     return set(_numbers(server.run("wanted", attempt.request, attempt.token)))
 
 
-def report_casualty(server: Server, delivery: str, worker: str, cause: str, detail: str) -> None:
+def report_dead_child(server: Server, delivery: str, worker: str, cause: str, detail: str) -> None:
     """Says that the process running a delivery crashed, or was stopped at its `time_limit`."""
-    server.run("casualty", delivery.partition("#")[0], delivery, worker, cause, detail)
+    server.run("child_died", delivery.partition("#")[0], delivery, worker, cause, detail)
 
 
 def _numbers(text: bytes) -> list[int]:
@@ -111,7 +111,7 @@ def _commit_once(
     results = [job.result for job in finished]
     watch = Stopwatch()
     fields = [field for job in finished for field in to_fields(job.result.index, job.arrays)]
-    outputs = f"poolq:outputs:{attempt.request}:{attempt.token}"
+    outputs = keys.outputs(attempt.request, attempt.token)
     size = sum([len(chunk) for _, chunk in fields])
     expire = ("EXPIRE", outputs, _ORPHAN_SECONDS)
     trips = [[write, expire] for write in writes(outputs, fields)] if upload else []
@@ -135,3 +135,8 @@ def _commit_once(
         after=along,
     )
     return reply
+
+
+def park(server: Server, attempt: Attempt) -> None:
+    """Sets a tiled job's request aside until its tiles are over."""
+    server.run("park", attempt.request, attempt.token)

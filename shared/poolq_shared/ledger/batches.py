@@ -1,11 +1,12 @@
 """Reading a batch from the ledger, cancelling it, and freeing what it keeps."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from poolq_shared.config.routing import start_a_worker
 from poolq_shared.errors import InferNotStarted, NotFound, PoolqError, ResultNotReady
+from poolq_shared.ledger import keys
 from poolq_shared.ledger.connection import Server
 from poolq_shared.wire.messages import Report, check_format, decode_report
 
@@ -42,7 +43,7 @@ def unknown(name: str) -> NotFound:
 
 def size_of(server: Server, batch: str) -> int | None:
     """How many jobs of the batch are recorded, or None if the batch is not."""
-    version, size = server.call("HMGET", f"poolq:batch:{batch}", "format", "size")
+    version, size = server.call("HMGET", keys.batch(batch), "format", "size")
     if size is None:
         return None
     check_format(int(version))
@@ -52,16 +53,16 @@ def size_of(server: Server, batch: str) -> int | None:
 def read_entries(server: Server, batch: str, after: tuple[int, int], block: float) -> list[Entry]:
     """The entries after a position, blocking up to `block` seconds for the first."""
     wait = ("BLOCK", max(1, round(block * 1000))) if block > 0 else ()
-    stream = ("STREAMS", f"poolq:batch:{batch}:outcomes", "{}-{}".format(*after))
+    stream = ("STREAMS", keys.outcomes(batch), "{}-{}".format(*after))
     reply = server.call("XREAD", "COUNT", 256, *wait, *stream)
     return [_entry(*item) for item in reply[0][1]] if reply else []
 
 
 def pending_reason(server: Server, batch: str, index: int) -> PoolqError | None:
     """Why a job has no outcome, or None if it has one."""
-    standing, detail = (part.decode() for part in server.run("standing", batch, index))
+    state, detail = (part.decode() for part in server.run("job_state", batch, index))
     job = f"job {batch}-{index}"
-    match standing:
+    match state:
         case "unknown":
             return unknown(job)
         case "running":
@@ -82,7 +83,7 @@ def cancel_job(server: Server, batch: str, index: int) -> bool:
 def cancel_batch(server: Server, batch: str) -> int:
     """Also stops the tiles of a job that its producer is still cutting."""
     total = _cancel_requests(server, batch)
-    tiled = server.call("SMEMBERS", f"poolq:batch:{batch}:tiled")
+    tiled = server.call("SMEMBERS", keys.tiled(batch))
     return total + sum(bool(_cancel_requests(server, tiles.decode())) for tiles in tiled)
 
 
@@ -90,7 +91,7 @@ def _cancel_requests(server: Server, batch: str) -> int:
     """From the last to the first, so that no held one is released meanwhile."""
     total = 0
     while True:
-        requests = server.call("ZREVRANGE", f"poolq:batch:{batch}:open", 0, -1)
+        requests = server.call("ZREVRANGE", keys.open_requests(batch), 0, -1)
         cancelled = sum(
             server.run("cancel", batch, "", "", *requests[start : start + _CANCEL_STEP])
             for start in range(0, len(requests) or 1, _CANCEL_STEP)
@@ -107,7 +108,7 @@ def release(server: Server, store: str, jobs: Iterable[int], *, written_for: str
 
 def was_written(server: Server, batch: str, index: int) -> bool:
     """Whether some handle has written the job's output to its file."""
-    return bool(server.call("GETBIT", f"poolq:batch:{batch}:written", index))
+    return bool(server.call("GETBIT", keys.written(batch), index))
 
 
 def note(server: Server, batch: str, name: Note, value: str) -> None:
@@ -116,7 +117,7 @@ def note(server: Server, batch: str, name: Note, value: str) -> None:
 
 def noted(server: Server, batch: str, name: Note) -> str:
     """Empty if there is no such note."""
-    return bytes(server.call("HGET", f"poolq:batch:{batch}", name) or b"").decode()
+    return bytes(server.call("HGET", keys.batch(batch), name) or b"").decode()
 
 
 def kept_for_retry(
@@ -134,7 +135,7 @@ def kept_for_retry(
 def trim(server: Server, batch: str, before: tuple[int, int]) -> None:
     """Drops outcomes that nobody will read again."""
     note(server, batch, "trimmed", "1")
-    server.call("XTRIM", f"poolq:batch:{batch}:outcomes", "MINID", "{}-{}".format(*before))
+    server.call("XTRIM", keys.outcomes(batch), "MINID", "{}-{}".format(*before))
 
 
 def _entry(position: bytes, flat: list[bytes]) -> Entry:
@@ -152,3 +153,28 @@ def _entry(position: bytes, flat: list[bytes]) -> Entry:
         float(fields[b"started"]) if fields[b"started"] else None,
         float(fields[b"finished"]),
     )
+
+
+def entries(server: Server, batch: str) -> Iterator[Entry]:
+    position = (0, 0)
+    while found := read_entries(server, batch, position, 0):
+        yield from found
+        position = found[-1].position
+
+
+class Count(NamedTuple):
+    recorded: int
+    finished: int
+    failed: int  # Or cancelled.
+
+
+def count(server: Server, batch: str) -> Count:
+    fields = ("size", "finished", "failed", "cancelled")
+    size, finished, *bad = (int(n or 0) for n in server.call("HMGET", keys.batch(batch), *fields))
+    return Count(size, finished, sum(bad))
+
+
+def all_kept(server: Server, batch: str) -> bool:
+    """Whether Redis still holds the output of every tile."""
+    stores = [entry.outputs for entry in entries(server, batch)]
+    return bool(stores) and server.call("EXISTS", *stores) == len(stores)

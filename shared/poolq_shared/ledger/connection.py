@@ -2,10 +2,10 @@
 
 import hashlib
 import math
-import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib.resources import files
@@ -14,14 +14,18 @@ from typing import Any, NamedTuple, TypeVar
 import hiredis
 import redis
 from redis import exceptions
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from poolq_shared.checks import seconds_from_environment
-from poolq_shared.errors import GeneralError
-from poolq_shared.ledger.address import connection_options, describe
+from poolq_shared.errors import GeneralError, ParameterMismatch
+from poolq_shared.ledger import keys
 
 T = TypeVar("T")
 Command = Sequence[Any]
 
+# Longer than any blocking read, and than a few megabytes take on a slow link.
+SOCKET_TIMEOUT = 5
 # Each file may use what the ones before it define.
 _LIBRARY = ("base", "room", "dispatch", "lifecycle")
 _OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
@@ -50,7 +54,7 @@ def _script(name: str) -> Script:
     folder = files(__package__) / "lua"
     shebang, body = (folder / f"{name}.lua").read_text().split("\n", 1)
     library = [(folder / "lib" / f"{part}.lua").read_text() for part in _LIBRARY]
-    source = "\n".join([shebang, *library, body])
+    source = "\n".join([shebang, keys.as_lua(), *library, body])
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
 
 
@@ -71,11 +75,10 @@ class Server:
 
     def __init__(self, url: str) -> None:
         options = connection_options(url)
-        self.address = describe(options)
+        # Without credentials, so that it can go into a message.
+        self.address = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
         self.patience = seconds_from_environment("POOLQ_RETRY_SECONDS", 30)
-        # Only makes connections: checking one out costs more than a round trip on a socket does.
-        self._factory = redis.ConnectionPool(**options)
-        self._idle: list[Any] = []
+        self._pool: Any = redis.ConnectionPool(**{"max_connections": sys.maxsize, **options})
         self.ended = ""  # Why the server is gone for good, if it is.
 
     def info(self, patience: float | None = 0) -> dict[str, str]:
@@ -106,7 +109,7 @@ class Server:
 
     def exchange(self, commands: Sequence[Command]) -> list[Any]:
         """One round trip, with no retry. Replies come as Redis sent them."""
-        connection = self._connection()
+        connection = self._pool.get_connection()
         try:
             connection.send_packed_command(_packed(connection, commands))
             replies = [_read(connection) for _ in commands]
@@ -114,7 +117,8 @@ class Server:
             connection.disconnect()
             self.close()  # The idle ones have most likely met the same end.
             raise
-        self._idle.append(connection)
+        finally:
+            self._pool.release(connection)
         for reply in replies:
             if isinstance(reply, exceptions.OutOfMemoryError):
                 raise Full from reply
@@ -151,17 +155,7 @@ class Server:
                 raise GeneralError(f"Redis at {self.address} answered: {error}") from error
 
     def close(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().disconnect()
-
-    def _connection(self) -> Any:
-        with suppress(IndexError):
-            while True:
-                connection = self._idle.pop()
-                if connection.pid == os.getpid():  # Otherwise it is a forking parent's.
-                    return connection
-        return self._factory.connection_class(**self._factory.connection_kwargs)
+        self._pool.disconnect(inuse_connections=False)
 
 
 def _packed(connection: Any, commands: Sequence[Command]) -> Any:
@@ -176,3 +170,31 @@ def _read(connection: Any) -> Any:
         return connection.read_response()
     except exceptions.ResponseError as error:
         return error
+
+
+def connection_options(url: str) -> dict[str, Any]:
+    """The arguments of a redis-py connection pool. TLS checks the certificate and the name."""
+    try:
+        given = dict(redis.connection.parse_url(url))  # type: ignore[no-untyped-call]
+        kind = given.setdefault("connection_class", redis.Connection)
+        options = {
+            "db": 0,
+            "socket_read_size": 2**18,
+            "socket_timeout": SOCKET_TIMEOUT,
+            "socket_connect_timeout": SOCKET_TIMEOUT,
+            **({"ssl_check_hostname": True} if kind is redis.SSLConnection else {}),
+            **given,
+            "protocol": 2,
+            "decode_responses": False,
+            "retry": Retry(NoBackoff(), 0),
+        }
+        kind(
+            **{k: v for k, v in options.items() if k not in ("connection_class", "max_connections")}
+        )
+    except (ValueError, TypeError, AttributeError, redis.RedisError):
+        # The parser's own message can quote a part of the password.
+        raise ParameterMismatch(
+            "the Redis URL is not valid; write redis://[user:password@]host:port/db, rediss://... "
+            "or unix:///path, with special characters of the password percent-encoded"
+        ) from None
+    return options

@@ -4,22 +4,9 @@ from collections.abc import Iterable
 
 import msgspec
 
+from poolq_shared.config.worker_settings import DEFAULT_LEASE
 from poolq_shared.ledger.connection import Server
-
-# A worker that is silent for this many seconds loses its requests.
-DEFAULT_LEASE = 5.0
-
-
-class Worker(msgspec.Struct, frozen=True):
-    """A live worker. `busy` of its `slots` were running a request at its last heartbeat."""
-
-    name: str
-    device: str
-    pid: int
-    slots: int
-    busy: int
-    allow: tuple[str, ...] = ()  # The folders whose files it may open.
-    memory: int = 0  # The bytes that one request may take there.
+from poolq_shared.wire.messages import Worker
 
 
 def live_workers(server: Server) -> list[Worker]:

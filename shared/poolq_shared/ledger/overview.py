@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from poolq_shared.ledger import keys
 from poolq_shared.ledger.connection import Server
+from poolq_shared.limits import SILENT_SECONDS
 from poolq_shared.profile import STAGES
 from poolq_shared.status import StatusCode
 
@@ -65,22 +67,33 @@ def load_of(server: Server) -> Load:
 
 def unfinished_batches(server: Server) -> list[str]:
     """The oldest first."""
-    return [id.decode() for id in server.call("ZRANGE", "poolq:batches:open", 0, _MOST_LISTED - 1)]
+    return [id.decode() for id in server.call("ZRANGE", keys.open_batches, 0, _MOST_LISTED - 1)]
 
 
 def finished_batches(server: Server, count: int) -> list[str]:
     """The latest first."""
-    return [id.decode() for id in server.call("ZREVRANGE", "poolq:batches:recent", 0, count - 1)]
+    return [id.decode() for id in server.call("ZREVRANGE", keys.recent_batches, 0, count - 1)]
 
 
 def count_unfinished(server: Server) -> int:
-    return int(server.call("ZCARD", "poolq:batches:open"))
+    return int(server.call("ZCARD", keys.open_batches))
 
 
 def progress_of(server: Server, batches: Sequence[str]) -> list[list[Progress]]:
     """For each batch, its own progress and then that of its jobs' tiles."""
     now, *found = server.run("progress", *batches)
     return [[_progress(record, float(now)) for record in records] for records in found]
+
+
+def state_of(own: Progress, tiles: Sequence[Progress]) -> tuple[str, int]:
+    """submitting, abandoned, queued, running or finished; and the jobs, recorded or being cut."""
+    size = max([own.size, *(int(each.parent.split(":")[1]) + 1 for each in tiles)])
+    if size > own.size or own.grown:
+        heard = max(own.grown or 0, *(each.latest or each.created or 0 for each in tiles), 0)
+        is_idle = all(each.finished == each.size for each in (own, *tiles))
+        return "abandoned" if is_idle and own.now - heard > SILENT_SECONDS else "submitting", size
+    started = any(each.started for each in (own, *tiles))
+    return "finished" if own.finished >= size else "running" if started else "queued", size
 
 
 def _progress(reply: list[Any], now: float) -> Progress:

@@ -7,9 +7,9 @@ import numpy as np
 
 from poolq_shared.arrays.dtypes import DTYPES, Array
 from poolq_shared.errors import NetworkNotRead, NotAllocated, PoolqError
-from poolq_shared.host import shared_memory as segments
+from poolq_shared.host import shared_memory
 from poolq_shared.ledger.connection import Command, Server
-from poolq_shared.wire.messages import Tensor
+from poolq_shared.wire.tensors import Tensor
 
 # Just under a size class of Redis's allocator, which a full megabyte and its header would pass.
 CHUNK = 2**20 - 64
@@ -111,8 +111,8 @@ def _read_shared(
 ) -> list[Array]:
     if not all(tensor.place for tensor in tensors):
         raise NetworkNotRead("a job's tensors must all lie in Redis, or all in shared memory")
-    views = [segments.view(tensor) for tensor in tensors]
-    arrays = views if borrow else [segments.copy(np.empty_like(view), view) for view in views]
+    views = [tensor.shared() for tensor in tensors]
+    arrays = views if borrow else [shared_memory.copy(np.empty_like(view), view) for view in views]
     # A segment is reused only after its job is freed. So if it is not yet, the copy is good.
     if not server.call("HEXISTS", store, f"{job}:0"):
         raise _fault(True, tensors[0])

@@ -18,21 +18,21 @@ import numpy as np
 from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import GeneralError, NotFound
-from poolq_shared.formats.interface import Plane
-from poolq_shared.formats.metadata import pooled_meaning
-from poolq_shared.outputs import records as outputs
-from poolq_shared.outputs.partial_output import Canvases
+from poolq_shared.formats.interface import ArraySpec
+from poolq_shared.formats.metadata import pooled_metadata
+from poolq_shared.outputs import records
+from poolq_shared.outputs.partial_output import PartialOutput
+from poolq_shared.outputs.target import Target
 from poolq_shared.tiling.assembly import Assembly
 from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.tiling.merging import Partial
-from poolq_shared.tiling.tiles import Supply, Tile
-from poolq_shared.wire.messages import Target
+from poolq_shared.tiling.tiles import Tile
 
 _BLUEPRINT = "blueprint-1.msgpack"  # The number is the version of the folder's format.
 
 
 def work_folder(target: Target) -> Path:
-    return outputs.private(target.file, "work") / target.recipe
+    return records.private(target.file, "work") / target.recipe
 
 
 class DiskAssembly(Assembly):
@@ -41,7 +41,7 @@ class DiskAssembly(Assembly):
         self.blueprint = blueprint
         self.folder = folder
         self._target = target
-        self._canvases = Canvases(folder, target)
+        self._partial_output = PartialOutput(folder, target)
 
     @classmethod
     def find(cls, target: Target) -> Self:
@@ -49,7 +49,7 @@ class DiskAssembly(Assembly):
         folder = work_folder(target)
         with suppress(OSError, msgspec.DecodeError):
             blueprint = msgspec.msgpack.decode((folder / _BLUEPRINT).read_bytes(), type=Blueprint)
-            if (found := cls(target, blueprint, folder))._canvases.exist():
+            if (found := cls(target, blueprint, folder))._partial_output.exist():
                 return found
         raise NotFound(
             f"the unfinished {target.file} is missing on {socket.gethostname()}: its folder is not "
@@ -62,77 +62,72 @@ class DiskAssembly(Assembly):
         with suppress(NotFound):
             return cls.find(target)
         work = work_folder(target).parent
-        fresh = cls(target, blueprint, outputs.private(target.file, f"{secrets.token_hex(8)}.new"))
-        with outputs.writing(target.file):
+        fresh = cls(target, blueprint, records.private(target.file, f"{secrets.token_hex(8)}.new"))
+        with records.writing(target.file):
             try:
                 for step in range(len(fresh.steps)):
                     (fresh.folder / f"done-{step}").mkdir(parents=True)
                 (fresh.folder / _BLUEPRINT).write_bytes(msgspec.msgpack.encode(blueprint))
-                fresh._canvases.create(fresh._planes(), pyramid=len(fresh.steps) > 1)
-                with outputs.locked(target.file):
+                fresh._partial_output.create(fresh._array_specs(), pyramid=len(fresh.steps) > 1)
+                with records.locked(target.file):
                     with suppress(NotFound):  # Another run may have begun it meanwhile.
                         return cls.find(target)
-                    if outputs.is_current(target):
+                    if records.is_current(target):
                         raise GeneralError(f"another run has just finished {target.file}")
-                    outputs.remove(work)
+                    records.remove(work)
                     work.mkdir(exist_ok=True)
                     fresh.folder.rename(work_folder(target))
             finally:
-                outputs.remove(fresh.folder)
+                records.remove(fresh.folder)
         return cls.find(target)
-
-    def supply(self, step: int) -> Supply:
-        """The input of a pyramid's level: the level before it."""
-
-        def read(box: Box) -> Array:
-            with outputs.writing(self._target.file), self._canvases.open(step - 1) as canvas:
-                return canvas.read(box)
-
-        return Supply(self.steps[step].shape, read)
 
     def publish(self) -> None:
         """Makes the complete work the output."""
         try:
-            with outputs.writing(self._target.file):
-                self._canvases.publish(self._planes())
+            with records.writing(self._target.file):
+                self._partial_output.publish(self._array_specs())
         except GeneralError:
-            if not outputs.is_current(self._target):  # Otherwise another run was quicker.
+            if not records.is_current(self._target):  # Otherwise another run was quicker.
                 raise
-        outputs.remove(self.folder.parent)
+        records.remove(self.folder.parent)
 
-    def _planes(self) -> list[Plane]:
-        planes, meaning = [], self._target.meaning
+    def _array_specs(self) -> list[ArraySpec]:
+        specs, metadata = [], self._target.metadata
         for number, (plan, _, grid) in enumerate(self.steps):
-            meaning = pooled_meaning(meaning, plan) if number else meaning
-            planes += [
-                Plane(plan.output_shape, t, grid.chunks, meaning) for t in plan.output_dtypes
+            metadata = pooled_metadata(metadata, plan) if number else metadata
+            specs += [
+                ArraySpec(plan.output_shape, t, grid.chunks, metadata) for t in plan.output_dtypes
             ]
-        return planes
+        return specs
 
     def _write(self, step: int, box: Box, arrays: Sequence[Array]) -> None:
-        # A pyramid has a canvas for each level, and no indices.
+        # A pyramid has an array for each level, and no indices.
         for number, array in enumerate(arrays, step):
-            with outputs.writing(self._target.file), self._canvases.open(number) as canvas:
-                canvas.write(box, array)
+            with records.writing(self._target.file), self._partial_output.open(number) as writable:
+                writable.write(box, array)
+
+    def _read(self, step: int, box: Box) -> Array:
+        with records.writing(self._target.file), self._partial_output.open(step) as writable:
+            return writable.read(box)
 
     def _marker(self, tile: Tile) -> Path:
         return self.folder / f"done-{tile.step}" / str(tile.number)
 
     def _mark(self, tile: Tile) -> None:
-        with outputs.writing(self._target.file):
+        with records.writing(self._target.file):
             self._marker(tile).touch()
 
     def _done(self, step: int) -> Collection[int]:
-        with outputs.writing(self._target.file):
+        with records.writing(self._target.file):
             names = os.listdir(self.folder / f"done-{step}")  # noqa: PTH208
         return {int(name) for name in names if name.isdecimal()}
 
     def _keep_partial(self, tile: Tile, partial: Partial) -> None:
         draft = self.folder / f"{secrets.token_hex(8)}.npz"
-        with outputs.writing(self._target.file):
+        with records.writing(self._target.file):
             np.savez(draft, *partial)
             draft.replace(self._marker(tile))
 
     def _partial(self, tile: Tile) -> Partial:
-        with outputs.writing(self._target.file), np.load(self._marker(tile)) as archive:
+        with records.writing(self._target.file), np.load(self._marker(tile)) as archive:
             return list(archive.values())

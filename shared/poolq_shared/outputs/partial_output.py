@@ -1,4 +1,4 @@
-"""The arrays of an unfinished output, which many processes fill box by box."""
+"""`PartialOutput`: the arrays of an unfinished output, which many processes fill box by box."""
 
 import fcntl
 import os
@@ -6,63 +6,64 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from poolq_shared import formats
 from poolq_shared.arrays import boxes
-from poolq_shared.formats import npy
-from poolq_shared.formats.interface import Canvas, Plane
-from poolq_shared.outputs import records as outputs
-from poolq_shared.wire.messages import Target
+from poolq_shared.formats import catalog
+from poolq_shared.formats.interface import ArraySpec, BoxWriter, WritableArray
+from poolq_shared.outputs import records
+from poolq_shared.outputs.target import Target
 
 # How long another run of the same job gets to finish a tile. A frozen one would never.
 _WRITER_SECONDS = 2.0
 
 
-class Canvases:
-    """Zarr and `.npy` are filled in place. Any other format is made from `.npy` at the end."""
+class PartialOutput:
+    """A format that `writes_boxes` is filled in place. Any other is made from `.npy` at the end."""
 
     def __init__(self, folder: Path, target: Target) -> None:
-        self._folder = folder
-        self._target = target
-        self._suffix = formats.suffix_of(target.file)
-        self._is_zarr = formats.is_zarr(target.file)
+        self._folder, self._target = folder, target
+        final = formats.format_for(target.file)
+        self._format = final if final.writes_boxes else catalog.NPY
+        self._is_final, self._is_folder = final.writes_boxes, self._format.is_folder
 
-    def create(self, planes: Sequence[Plane], *, pyramid: bool = False) -> None:
-        if self._is_zarr:
-            _zarr().create(self._path(0), self._suffix, planes, pyramid=pyramid)
-        else:
-            for number, plane in enumerate(planes):
-                npy.create(self._path(number), plane)
+    @property
+    def _writer(self) -> BoxWriter:
+        return cast(BoxWriter, self._format.code)
+
+    def create(self, specs: Sequence[ArraySpec], *, pyramid: bool = False) -> None:
+        suffix = formats.suffix_of(self._target.file)
+        for number, part in enumerate([specs] if self._is_folder else [[spec] for spec in specs]):
+            self._writer.create(self._path(number), suffix, part, pyramid=pyramid)
 
     def exist(self) -> bool:
         return self._path(0).exists()
 
     @contextmanager
-    def open(self, number: int) -> Iterator[Canvas]:
+    def open(self, number: int) -> Iterator[WritableArray]:
         path = self._path(number)
         with _opened(path) as descriptor:
             _lock(descriptor, fcntl.LOCK_SH)
             if not os.path.samestat(os.fstat(descriptor), path.stat()):
                 raise FileNotFoundError("it was finished meanwhile")
-            if self._is_zarr:
-                yield _zarr().open_canvas(path, number)
+            if self._is_folder:
+                yield self._writer.open_writable(path, number)
             else:
                 with open(descriptor, "r+b", closefd=False) as file:
-                    yield npy.open_canvas(file)
+                    yield self._writer.open_writable(file, number)
 
-    def publish(self, planes: Sequence[Plane]) -> None:
-        if not (self._is_zarr or self._suffix == ".npy") or not self._rename():
+    def publish(self, specs: Sequence[ArraySpec]) -> None:
+        if not self._is_final or not self._rename():
             draft = self._folder / f"{secrets.token_hex(8)}.partial"
             with ExitStack() as stack:
                 arrays = [
-                    stack.enter_context(self.open(number)).read(boxes.whole(plane.shape))
-                    for number, plane in enumerate(planes)
+                    stack.enter_context(self.open(number)).read(boxes.whole(spec.shape))
+                    for number, spec in enumerate(specs)
                 ]
-                outputs.write_draft(draft, self._target, arrays)
-            outputs.publish(draft, self._target)
+                records.write_draft(draft, self._target, arrays)
+            records.publish(draft, self._target)
 
     def _rename(self) -> bool:
         """A stale attempt that still has a file open must not get to alter the output.
@@ -75,12 +76,12 @@ class Canvases:
                 if time.monotonic() > deadline:
                     break
                 time.sleep(0.01)
-            if unused or self._is_zarr:
-                outputs.publish(self._path(0), self._target)
-            return bool(unused) or self._is_zarr
+            if unused or self._is_folder:
+                records.publish(self._path(0), self._target)
+            return bool(unused) or self._is_folder
 
     def _path(self, number: int) -> Path:
-        return self._folder / ("draft" if self._is_zarr else f"{number}.npy")
+        return self._folder / ("draft" if self._is_folder else f"{number}.{self._format.module}")
 
 
 @contextmanager
@@ -99,8 +100,3 @@ def _lock(descriptor: int, kind: int) -> bool | None:
     except OSError as error:
         return False if isinstance(error, BlockingIOError) else None
     return True
-
-
-def _zarr() -> Any:
-    """It is part of an extra, and slow to load."""
-    return import_module("poolq_shared.formats.zarr")

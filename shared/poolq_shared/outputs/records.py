@@ -20,10 +20,11 @@ import msgspec
 from poolq_shared import formats
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import GeneralError
+from poolq_shared.outputs.target import Target
 from poolq_shared.storage.paths import stamp_of
-from poolq_shared.wire.messages import Target
 
 HIDDEN = ".poolq"
+UP_TO_DATE = "the output was up to date"
 
 
 class _Record(msgspec.Struct):
@@ -96,7 +97,7 @@ def write_draft(
         for earlier in replacing:
             remove(earlier)
         try:
-            formats.write_as(draft, target.file, arrays, target.meaning)
+            formats.write_as(draft, target.file, arrays, target.metadata)
         except BaseException:
             remove(draft)
             raise
@@ -106,13 +107,14 @@ def publish(draft: Path, target: Target) -> None:
     """Does nothing if another run of the same job has just published it."""
     path = target.file
     with locked(path) as records:
-        if os.path.lexists(path) and is_current(target):
-            return
-        check_free(path, overwrite=target.overwrite)
+        if exists := os.path.lexists(path):
+            if (recipe := recipe_of(path)) == target.recipe:
+                return
+            check_free(path, overwrite=target.overwrite or recipe is not None)
         records.write(
             b"\n" + msgspec.json.encode(_Record(_FORMAT, target.recipe, *stamp_of(draft)))
         )
-        if os.path.lexists(path) and (draft.is_dir() or path.is_dir()):
+        if exists and (draft.is_dir() or path.is_dir()):
             _swap(draft, path)
         else:
             draft.replace(path)
@@ -153,3 +155,10 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise GeneralError(f"{path} cannot be written: {error.strerror or error}") from error
+
+
+def is_done(target: Target) -> bool:
+    """Whether the output is up to date. If so, this clears what a kill may have left behind."""
+    if done := os.path.lexists(target.path) and is_current(target):
+        remove(private(target.file, "work"))
+    return done

@@ -17,8 +17,8 @@ from poolq_shared import formats
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DTYPES, NAMES, Array
-from poolq_shared.outputs import records as outputs
-from poolq_shared.wire.messages import Target, encode
+from poolq_shared.outputs import records
+from poolq_shared.outputs.target import Target
 
 # Of the rows that are copied at once, and of a chunk in Zarr.
 BLOCK_BYTES = 2**22
@@ -44,7 +44,7 @@ class Listed(msgspec.Struct, array_like=True):
 class RowStore:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.folder = outputs.private(path, "rows")
+        self.folder = records.private(path, "rows")
 
     @cached_property
     def recipes(self) -> set[str]:
@@ -59,10 +59,10 @@ class RowStore:
         saved = _Saved(
             [each.recipe for each, _ in rows], NAMES[first.dtype], target.row.shape, data
         )
-        with outputs.writing(self._path):
+        with records.writing(self._path):
             self.folder.mkdir(parents=True, exist_ok=True)
             draft = self.folder / secrets.token_hex(8)
-            draft.write_bytes(encode(saved))
+            draft.write_bytes(msgspec.msgpack.encode(saved))
             draft.rename(draft.with_suffix(".saved-1"))
 
     def blocks(self) -> Iterator[tuple[list[str], Array]]:
@@ -86,7 +86,7 @@ class RowStore:
     def listed(self) -> list[Listed]:
         """The rows of the finished matrix, if it is as poolq wrote it."""
         with suppress(OSError, msgspec.DecodeError):
-            if recipe := outputs.recipe_of(self._path):
+            if recipe := records.recipe_of(self._path):
                 data = self.list_file(recipe).read_bytes()
                 return msgspec.msgpack.decode(data, type=list[Listed])
         return []

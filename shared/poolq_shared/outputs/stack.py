@@ -14,13 +14,13 @@ from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DType
 from poolq_shared.errors import GeneralError, NotAllocated, ParameterMismatch, Unsupported
-from poolq_shared.formats.interface import Plane
-from poolq_shared.formats.metadata import UNNAMED, Meaning
-from poolq_shared.jobs.prepare import Checked
-from poolq_shared.outputs import records as outputs
-from poolq_shared.outputs.partial_output import Canvases
+from poolq_shared.formats.interface import ArraySpec
+from poolq_shared.formats.metadata import UNNAMED, Metadata
+from poolq_shared.outputs import records
+from poolq_shared.outputs.partial_output import PartialOutput
 from poolq_shared.outputs.rows import BLOCK_BYTES, Listed, RowStore
-from poolq_shared.wire.messages import Row, Target, encode
+from poolq_shared.outputs.target import Row, Target
+from poolq_shared.pooling.plan import Plan
 
 
 def ids_path(stack: Path) -> Path:
@@ -46,20 +46,18 @@ class Stack:
         return cls(target.file, overwrite=target.overwrite)
 
     def check_free(self) -> None:
-        for path in (self._path, ids_path(self._path)):
-            outputs.check_free(path, overwrite=self._overwrite)
+        for path in self._paths():
+            records.check_free(path, overwrite=self._overwrite)
 
-    def admit(self, job: Checked) -> Row:
+    def admit(self, row: Row, plan: Plan) -> Row:
         """The job's row: its output without the pooled axes of size 1. All must be alike."""
-        plan, row = job.plans[0], job.order.row
-        assert row is not None
         sizes = enumerate(plan.output_shape)
         shape = tuple(size for at, size in sizes if size != 1 or at not in plan.pooled)
         dtype, *indices = plan.output_dtypes
         if indices:
             raise ParameterMismatch("stack does not combine with save_index")
         if self._first is None:
-            formats.check_output(self._path, (1, *shape), [dtype], _meaning(shape))
+            formats.check_output(self._path, (1, *shape), [dtype], _metadata(shape))
             self._first = self._kind_to_join(row) or (shape, dtype, row.id)
         if (shape, dtype) != self._first[:2]:
             first, first_dtype, name = self._first
@@ -83,19 +81,19 @@ class Stack:
         if (first := targets[0].row) and first.joins:
             rows = {row.position: row for row in self._joined_by(first)} | rows
         listed = [rows[position] for position in sorted(rows)]
-        recipe = hashlib.blake2b(encode(listed), digest_size=16).hexdigest()
+        recipe = hashlib.blake2b(msgspec.msgpack.encode(listed), digest_size=16).hexdigest()
         matrix, ids = (Target(bytes(p), self._overwrite, recipe=recipe) for p in self._paths())
-        with outputs.writing(self._path):
+        with records.writing(self._path):
             self.check_free()
-            if not outputs.is_current(matrix):
+            if not records.is_current(matrix):
                 self._write_matrix(matrix, listed)
-            if not outputs.is_current(ids):
+            if not records.is_current(ids):
                 draft = self.rows.folder / secrets.token_hex(8)
                 draft.write_bytes(b"".join(_line(row.id) for row in listed))
-                outputs.publish(draft, ids)
+                records.publish(draft, ids)
             for leftover in self.rows.folder.iterdir():
                 if leftover != self.rows.list_file(recipe):
-                    outputs.remove(leftover)
+                    records.remove(leftover)
         return recipe
 
     def _paths(self) -> tuple[Path, Path]:
@@ -111,25 +109,25 @@ class Stack:
             raise _rows_gone(self._path)
         shape, dtype = first[1].shape[1:], first[1].dtype
         chunks = min(len(listed), max(1, BLOCK_BYTES // max(first[1][0].nbytes, 1))), *shape
-        plane = Plane((len(listed), *shape), dtype, chunks, _meaning(shape))
+        spec = ArraySpec((len(listed), *shape), dtype, chunks, _metadata(shape))
         (work := self.rows.folder / secrets.token_hex(8)).mkdir()
-        canvases = Canvases(work, msgspec.structs.replace(target, meaning=plane.meaning))
-        canvases.create([plane])
-        with canvases.open(0) as canvas:
+        partial = PartialOutput(work, msgspec.structs.replace(target, metadata=spec.metadata))
+        partial.create([spec])
+        with partial.open(0) as writable:
             for recipes, rows in itertools.chain([first], blocks):
                 pairs = [(to, at) for at, r in enumerate(recipes) for to in places.pop(r, ())]
                 for _, group in itertools.groupby(enumerate(pairs), _offsets):
                     run = [pair for _, pair in group]
                     (to, at), count = run[0], len(run)
-                    canvas.write(((to, to + count), *boxes.whole(shape)), rows[at : at + count])
+                    writable.write(((to, to + count), *boxes.whole(shape)), rows[at : at + count])
         if places:
             raise _rows_gone(self._path)
-        self.rows.list_file(target.recipe).write_bytes(encode(listed))
+        self.rows.list_file(target.recipe).write_bytes(msgspec.msgpack.encode(listed))
         ids_path(self._path).unlink(missing_ok=True)
-        canvases.publish([plane])
+        partial.publish([spec])
 
     def _joined_by(self, row: Row) -> list[Listed]:
-        if outputs.recipe_of(self._path) != row.joins or not (listed := self.rows.listed()):
+        if records.recipe_of(self._path) != row.joins or not (listed := self.rows.listed()):
             raise GeneralError(f"{self._path} has changed since its batch; run all of it again")
         return listed
 
@@ -148,8 +146,8 @@ def _offsets(numbered: tuple[int, tuple[int, int]]) -> tuple[int, int]:
     return to - number, at - number
 
 
-def _meaning(row: Shape) -> Meaning:
-    return Meaning(UNNAMED * (1 + len(row)))
+def _metadata(row: Shape) -> Metadata:
+    return Metadata(UNNAMED * (1 + len(row)))
 
 
 def _line(id: bytes) -> bytes:

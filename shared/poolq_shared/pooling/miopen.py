@@ -4,19 +4,12 @@ It encodes MIOpen's launch geometry, and leaves out pads and exact shapes. So it
 problem: poolq caches on the whole of one.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
 
-from poolq_shared.arrays.dtypes import native
-from poolq_shared.errors import ParameterMismatch, Unsupported
-from poolq_shared.pooling.laying import lay_windows, pooled_shape
-from poolq_shared.pooling.windows import Axis
-
-if TYPE_CHECKING:
-    from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.errors import Unsupported
+from poolq_shared.pooling.windows import Axis, pooled_shape
 
 _MODES = {"average": 0, "max": 1, "average_inclusive": 3}
 _DTYPES = {"float16": 0, "float32": 1, "int32": 2, "int8": 3, "bfloat16": 5, "float64": 6}
@@ -29,22 +22,33 @@ _MOST_ITEMS = 65536
 _GROUP = 64
 
 
-def network_config(pooling: Pooling, shape: tuple[int, ...], dtype: Any) -> str:
-    fine, dtype_name = tuple(pooling.input_shape or shape), native(dtype).name
-    axes = _miopen_axes(pooling, fine, dtype_name)
+def miopen_key(
+    mode: str,
+    dtype: str,
+    fine: Shape,
+    axes: dict[int, Axis],
+    indexing: tuple[bool, str, str],
+    *,
+    backward: bool,
+) -> str:
+    """`indexing` is save_index, index_type and index_mode. No `axes` means: MIOpen lacks it."""
+    save_index, index_type, index_mode = indexing
+    even = all(axis.before == axis.after and axis.dilation == 1 for axis in axes.values())
+    known = mode in _MODES and dtype in _DTYPES and index_mode in _INDEX_MODES
+    if not (axes and even and known) or min(axes) != 2:
+        raise Unsupported(
+            "MIOpen has no key for this problem. It has max and both averages on NCHW or NCDHW, "
+            f"in {', '.join(_DTYPES)}, with a kernel, even pads, and no dilation or ceil_mode"
+        )
     coarse = pooled_shape(fine, axes)
-    if shape not in (fine, coarse):
-        raise ParameterMismatch(f"shape must be {fine} or {coarse} for this backward, not {shape}")
-    backward = pooling.input_shape is not None
-
     window = [
         f"ker{_joined(axis.kernel for axis in axes.values())}",
         f"str{_joined(axis.stride for axis in axes.values())}",
     ]
-    index_type = f"it{_INDEX_TYPES[pooling.index_type]}"
-    index_mode = f"wsidx{_INDEX_MODES[pooling.index_mode]}"
-    head = [f"m{_MODES[pooling.mode]}"] + ([] if backward else [f"i{pooling.save_index:d}"])
-    head.append(f"dt{_DTYPES[dtype_name]}")
+    index_type = f"it{_INDEX_TYPES[index_type]}"
+    index_mode = f"wsidx{_INDEX_MODES[index_mode]}"
+    head = [f"m{_MODES[mode]}"] + ([] if backward else [f"i{save_index:d}"])
+    head.append(f"dt{_DTYPES[dtype]}")
     if len(fine) == 5:
         body = [*window, index_type, _volume_launch(fine if backward else coarse)]
     elif backward:
@@ -54,26 +58,6 @@ def network_config(pooling: Pooling, shape: tuple[int, ...], dtype: Any) -> str:
     else:
         body = [*window, index_type, _plane_launch(coarse, axes[2].stride), index_mode]
     return "_".join(head + body)
-
-
-def _miopen_axes(pooling: Pooling, fine: tuple[int, ...], dtype: str) -> dict[int, Axis]:
-    plain = (
-        pooling.mode in _MODES
-        and dtype in _DTYPES
-        and pooling.index_mode in _INDEX_MODES
-        and pooling.layout in (None, "NCHW", "NCDHW")
-        and len(fine) in (4, 5)
-        and (pooling.color, pooling.nodata, pooling.output_size) == ("RAW", None, None)
-        and not (pooling.ceil_mode or pooling.skip_nan)
-    )
-    axes = lay_windows(pooling, pooling.layout, fine) if plain else {}
-    even = all(axis.before == axis.after and axis.dilation == 1 for axis in axes.values())
-    if not axes or not even or min(axes) != 2:
-        raise Unsupported(
-            "MIOpen has no key for this problem. It has max and both averages on NCHW or NCDHW, "
-            f"in {', '.join(_DTYPES)}, with a kernel, even pads, and no dilation or ceil_mode"
-        )
-    return axes
 
 
 def _joined(numbers: Iterable[int]) -> str:

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from poolq_shared.arrays.dtypes import is_float
-from poolq_shared.checks import as_shape, flag, is_sequence, positive, whole, word
+from poolq_shared.arrays.dtypes import is_float, native
+from poolq_shared.checks import as_shape, flag, is_sequence, positive, whole_number, word
 from poolq_shared.errors import ParameterMismatch, Unsupported, invalid
-from poolq_shared.pooling.layout import parse_layout
-from poolq_shared.pooling.miopen import network_config
+from poolq_shared.pooling.layout import parse_layout, pooled_axes
+from poolq_shared.pooling.miopen import miopen_key
+from poolq_shared.pooling.windows import Axis, adaptive_axis, pooled_shape, sliding_axis
 
 MODES = ("max", "min", "average", "average_inclusive", "sum", "lp", "gem", "mode")
 SELECTIONS = ("max", "min")
@@ -94,7 +95,20 @@ class Pooling:
         >>> Pooling("average", 2).network_config((2, 3, 8, 8), "float16")
         'm0_i0_dt0_ker2x2_str2x2_it3_nout3_tile1x1_grp8x8_glb8x8x6_wsidx1'
         """
-        return network_config(self, as_shape(shape), dtype)
+        given = as_shape(shape)
+        fine, name = tuple(self.input_shape or given), native(dtype).name
+        plain = (
+            self.layout in (None, "NCHW", "NCDHW")
+            and len(fine) in (4, 5)
+            and (self.color, self.nodata, self.output_size) == ("RAW", None, None)
+            and not (self.ceil_mode or self.skip_nan)
+        )
+        axes = lay_windows(self, self.layout, fine) if plain else {}
+        indexing = self.save_index, self.index_type, self.index_mode
+        key = miopen_key(self.mode, name, fine, axes, indexing, backward=bool(self.input_shape))
+        if given not in (fine, coarse := pooled_shape(fine, axes)):
+            raise ParameterMismatch(f"shape must be {fine} or {coarse} for backward, not {given}")
+        return key
 
     def _check_windows(self) -> None:
         if (self.kernel is None) == (self.output_size is None):
@@ -166,27 +180,58 @@ def _per_axis(field: str, value: Any) -> int | tuple[int, ...] | None:
     if value is None:
         return None
     if is_sequence(value):
-        return tuple(whole(field, each, 1) for each in _axes_of(field, value))
-    return whole(field, value, 1)
+        return tuple(whole_number(field, each, 1) for each in _axes_of(field, value))
+    return whole_number(field, value, 1)
 
 
 def _pad(value: Any) -> Pad:
     if isinstance(value, str):
         return word("pad", value, NAMED_PADS)
     if not is_sequence(value):
-        return whole("pad", value, 0)
+        return whole_number("pad", value, 0)
     return tuple(_pad_of_axis(each) for each in _axes_of("pad", value))
 
 
 def _pad_of_axis(value: Any) -> int | tuple[int, ...]:
     if not is_sequence(value):
-        return whole("pad", value, 0)
+        return whole_number("pad", value, 0)
     if len(value) != 2:
         raise invalid("pad", value, "a number or a (before, after) pair for each axis")
-    return tuple(whole("pad", side, 0) for side in value)
+    return tuple(whole_number("pad", side, 0) for side in value)
 
 
 def require_pooling(value: object) -> Pooling:
     if not isinstance(value, Pooling):
         raise invalid("pooling", value, 'a Pooling, such as Pooling("max", kernel=2)')
+    return value
+
+
+def lay_windows(pooling: Pooling, layout: str | None, shape: tuple[int, ...]) -> dict[int, Axis]:
+    """The windows of each pooled axis, by its position."""
+    sizes = pooling.kernel or pooling.output_size
+    positions = pooled_axes(layout, shape, len(sizes) if isinstance(sizes, tuple) else None)
+    count = len(positions)
+    if pooling.output_size is not None:
+        outs = _spread("output_size", pooling.output_size, count)
+        return {at: adaptive_axis(shape[at], out) for at, out in zip(positions, outs, strict=True)}
+    kernels = _spread("kernel", pooling.kernel, count)
+    strides = kernels if pooling.stride is None else _spread("stride", pooling.stride, count)
+    dilations = _spread("dilation", pooling.dilation, count)
+    pads = [(p, p) if isinstance(p, int) else p for p in _spread("pad", pooling.pad, count)]
+    return {
+        at: sliding_axis(shape[at], kernel, stride, dilation, pad, pooling.ceil_mode)
+        for at, kernel, stride, dilation, pad in zip(
+            positions, kernels, strides, dilations, pads, strict=True
+        )
+    }
+
+
+def _spread(field: str, value: Any, count: int) -> tuple[Any, ...]:
+    if not isinstance(value, tuple):
+        return (value,) * count
+    if len(value) != count:
+        raise ParameterMismatch(
+            f"{field} has {len(value)} entries, but {count} axes are pooled; "
+            "give one number, or one entry for each pooled axis"
+        )
     return value

@@ -49,9 +49,8 @@ class Axis:
         """Where a run of windows starts and stops, which may be outside the input."""
         if self.adaptive:
             return first * self.size // self.out, -(-stop * self.size // self.out)
-        return first * self.stride - self.before, (
-            stop - 1
-        ) * self.stride - self.before + self.extent
+        last = (stop - 1) * self.stride - self.before
+        return first * self.stride - self.before, last + self.extent
 
     def reach(self, first: int, stop: int) -> tuple[int, int]:
         """The input elements that a run of windows spans."""
@@ -67,19 +66,17 @@ class Axis:
 
     def windows(self, first: int = 0, stop: int | None = None) -> Windows:
         """Each window as a row of tables, for sliding and adaptive axes alike."""
-        return self._tables(np.arange(first, self.out if stop is None else stop, dtype=np.int64))
-
-    def _tables(self, i: Array) -> Windows:
+        i = np.arange(first, self.out if stop is None else stop, dtype=np.int64)
         if self.adaptive:
-            first = i * self.size // self.out
-            count = -(-(i + 1) * self.size // self.out) - first
-            return Windows(first, count, np.zeros_like(i), count, count)
+            starts = i * self.size // self.out
+            count = -(-(i + 1) * self.size // self.out) - starts
+            return Windows(starts, count, np.zeros_like(i), count, count)
         start = i * self.stride - self.before
         skipped = np.maximum(0, -(start // self.dilation))
         inside = np.minimum(self.kernel, -((start - self.size) // self.dilation))
         padded = np.minimum(self.kernel, -((start - self.size - self.after) // self.dilation))
-        first = start + skipped * self.dilation
-        return Windows(first, inside - skipped, skipped, padded, np.full_like(i, self.kernel))
+        starts = start + skipped * self.dilation
+        return Windows(starts, inside - skipped, skipped, padded, np.full_like(i, self.kernel))
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,3 +142,7 @@ def _has_empty_window(axis: Axis) -> bool:
     # Taps can step over the whole input. Their phases repeat, and only `size` of them are good.
     starts = range(-axis.before, min(0, last_start + 1), axis.stride)[: axis.size + 1]
     return any(start % axis.dilation >= axis.size for start in starts)
+
+
+def pooled_shape(shape: tuple[int, ...], axes: dict[int, Axis]) -> tuple[int, ...]:
+    return tuple(axes[at].out if at in axes else size for at, size in enumerate(shape))

@@ -2,10 +2,10 @@
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
-from poolq_shared.wire.messages import Stamp
+Stamp = tuple[int, int]  # A file's size, and its time of change in nanoseconds.
 
 
 def real_path(path: str | os.PathLike[str]) -> str:
@@ -13,10 +13,7 @@ def real_path(path: str | os.PathLike[str]) -> str:
     try:
         descriptor = os.open(path, os.O_PATH | os.O_CLOEXEC)
     except OSError:
-        folder, name = os.path.split(path)
-        if name in ("", ".", "..") or os.path.islink(path):
-            return os.path.realpath(path)
-        return os.path.join(real_path(folder or "."), name)  # Most outputs do not exist yet.
+        return real_path_by_folder(path, real_path)  # Most outputs do not exist yet.
     except ValueError:  # It holds a NUL, and so names no file.
         return ""
     try:
@@ -25,6 +22,14 @@ def real_path(path: str | os.PathLike[str]) -> str:
         return os.path.realpath(path)
     finally:
         os.close(descriptor)
+
+
+def real_path_by_folder(path: str | os.PathLike[str], real_folder: Callable[[str], str]) -> str:
+    """As `real_path`, for a file that need not exist. `real_folder` may be a cached `real_path`."""
+    folder, name = os.path.split(path)
+    if name in ("", ".", "..") or os.path.islink(path):
+        return os.path.realpath(path)
+    return os.path.join(real_folder(folder or "."), name)
 
 
 def is_allowed(real: str, folders: Iterable[str]) -> bool:

@@ -11,7 +11,7 @@ from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.tiling.blueprint import Step
 from poolq_shared.tiling.merging import Partial, merge
-from poolq_shared.tiling.tiles import Tile, tiles_of
+from poolq_shared.tiling.tiles import Tile, TileSource, tiles_of
 
 
 class Assembly(ABC):
@@ -48,12 +48,19 @@ class Assembly(ABC):
         """How many tiles are missing, if the steps before this one are complete."""
         return sum(each.tile_count for each in self.steps[step:]) - len(self._done(step))
 
+    def level_before(self, step: int) -> TileSource:
+        """The input of a pyramid's level."""
+        return TileSource(self.steps[step].shape, lambda box: self._read(step - 1, box))
+
     def _tiles(self, number: int) -> Iterator[Tile]:
         plan, _, grid = self.steps[number]
         return tiles_of(plan, grid, self._box or boxes.whole(plan.output_shape), number)
 
     @abstractmethod
     def _write(self, step: int, box: Box, arrays: Sequence[Array]) -> None: ...
+
+    @abstractmethod
+    def _read(self, step: int, box: Box) -> Array: ...
 
     @abstractmethod
     def _mark(self, tile: Tile) -> None: ...
@@ -81,6 +88,9 @@ class MemoryAssembly(Assembly):
     def _write(self, step: int, box: Box, arrays: Sequence[Array]) -> None:
         for target, array in zip(self.arrays, arrays, strict=True):
             target[boxes.slices(box, self._box)] = array
+
+    def _read(self, step: int, box: Box) -> Array:
+        return self.arrays[0][boxes.slices(box, self._box)]
 
     def _mark(self, tile: Tile) -> None:
         self._finished[tile.number] = ()

@@ -82,7 +82,7 @@ def for_pyramid(pooling: Pooling) -> Pooling:
     return replace(pooling, ceil_mode=True)
 
 
-def draw_up(
+def make_blueprint(
     plans: list[Plan], shape: Shape, source_chunks: Shape | None, memory: int, *, chunked: bool
 ) -> Blueprint:
     """`chunked` says that the output is Zarr. Its input has `shape`, and `source_chunks`."""

@@ -22,7 +22,7 @@ _CHUNKS = {1: (2**20,), 2: (1024, 1024), 3: (64, 128, 128)}
 _SMALLEST_CHUNK = 2**18
 
 
-def weight(plan: Plan, steps: Sequence[int]) -> int:
+def tile_bytes(plan: Plan, steps: Sequence[int]) -> int:
     """The bytes of the input and the output of a tile with this many outputs on each axis."""
     problem = plan.problem
     read, written = problem.dtype.itemsize, sum(dtype.itemsize for dtype in plan.output_dtypes)
@@ -33,10 +33,10 @@ def weight(plan: Plan, steps: Sequence[int]) -> int:
     return math.prod(_spans(plan, steps)) * read + math.prod(steps) * written
 
 
-def whole_weight(plan: Plan) -> int:
+def untiled_bytes(plan: Plan) -> int:
     """That of the untiled job."""
     if plan.problem.backward or len(plan.output_dtypes) > 1:
-        return weight(plan, plan.output_shape)
+        return tile_bytes(plan, plan.output_shape)
     return math.prod(plan.fine_shape) * plan.problem.dtype.itemsize + plan.output_bytes
 
 
@@ -78,7 +78,7 @@ def choose_grid(
     if not _can_cut_windows(plan):
         _halve(plan, steps, trailing, chunks, limit)
         _refuse_a_large_mode_window(plan, steps, memory)
-    elif weight(plan, steps) > limit:
+    elif tile_bytes(plan, steps) > limit:
         taps = _cut_windows(plan, steps, trailing, chunks, min(limit, TILE_BYTES))
     return Grid(tuple(steps), tuple(map(min, chunks, steps)), taps)
 
@@ -112,9 +112,9 @@ def _unit(plan: Plan, at: int, chunks: Shape, source_chunks: Shape | None) -> in
 
 def _shorten(plan: Plan, steps: list[int], at: int, unit: int, budget: int) -> None:
     """Takes as many units of one axis as the budget allows, and at least one."""
-    if weight(plan, steps) > budget and steps[at] > unit:
+    if tile_bytes(plan, steps) > budget and steps[at] > unit:
         lengths = range(unit, steps[at], unit)
-        within = bisect_right(lengths, budget, key=lambda n: weight(plan, _with(steps, at, n)))
+        within = bisect_right(lengths, budget, key=lambda n: tile_bytes(plan, _with(steps, at, n)))
         steps[at] = lengths[max(within - 1, 0)]
 
 
@@ -123,13 +123,13 @@ def _limit(plan: Plan, steps: list[int], memory: int) -> int:
     overlap = any(not axis.adaptive and axis.extent > axis.stride for axis in plan.axes.values())
     if overlap or plan.problem.mode == "mode":
         one_window = [step if at > plan.pooled[-1] else 1 for at, step in enumerate(steps)]
-        return min(memory // 2, max(_LARGEST_TILE_BYTES, 4 * weight(plan, one_window)))
+        return min(memory // 2, max(_LARGEST_TILE_BYTES, 4 * tile_bytes(plan, one_window)))
     return min(memory // 2, _LARGEST_TILE_BYTES)
 
 
 def _halve(plan: Plan, steps: list[int], axes: list[int], chunks: Shape, limit: int) -> None:
     """Halves the longest of these axes until the tile is within the limit, or they are all 1."""
-    while weight(plan, steps) > limit and (left := [at for at in axes if steps[at] > 1]):
+    while tile_bytes(plan, steps) > limit and (left := [at for at in axes if steps[at] > 1]):
         # A carried axis has no halo, so cutting it costs least.
         at = max(left, key=lambda at: (at not in plan.pooled, steps[at]))
         steps[at] = _half(steps[at], chunks[at])
@@ -166,7 +166,7 @@ def _cut_windows(
 
 
 def _refuse_a_large_mode_window(plan: Plan, steps: list[int], memory: int) -> None:
-    if plan.problem.mode == "mode" and (size := weight(plan, steps)) > memory:
+    if plan.problem.mode == "mode" and (size := tile_bytes(plan, steps)) > memory:
         raise NotAllocated(
             f"one window of mode pooling takes {size:,} bytes and cannot be cut, but a request has "
             f"{memory:,}; use a smaller window, or workers with more --memory or a lower --nireq"

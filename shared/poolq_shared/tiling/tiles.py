@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import msgspec
@@ -10,7 +11,7 @@ from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Box, Shape
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import Inputs
-from poolq_shared.pooling.color import FRAMES
+from poolq_shared.pooling.layout import FRAMES
 from poolq_shared.pooling.plan import Plan
 
 
@@ -26,6 +27,10 @@ class Tile(msgspec.Struct, frozen=True, array_like=True):
     step: int = 0  # The level of a pyramid.
     number: int = 0
     deeper: int = 0  # How many further levels are pooled from it. It is then a whole level.
+
+
+def whole_tile(plan: Plan) -> Tile:
+    return Tile(boxes.whole(plan.output_shape))
 
 
 def tiles_of(plan: Plan, grid: Grid, box: Box, step: int = 0) -> Iterator[Tile]:
@@ -72,7 +77,7 @@ def uncut_axes(plan: Plan) -> set[int]:
     return set() if color == "RAW" else {rank + plan.channel_axis}
 
 
-class Supply(NamedTuple):
+class TileSource(NamedTuple):
     """Gives the inputs of any tile of a job."""
 
     shape: Shape  # Of the whole input, as it is stored.
@@ -84,6 +89,9 @@ class Supply(NamedTuple):
     def inputs(self, plan: Plan, span: Box) -> Inputs:
         """Frames come whole, whatever the span."""
         return self.extras(span)._replace(x=self.read(stored_box(plan, self.shape, span)))
+
+    def opened(self) -> AbstractContextManager["TileSource"]:
+        return nullcontext(self)
 
     def extras(self, span: Box) -> Inputs:
         """The inputs without `x`."""
@@ -111,16 +119,16 @@ def stored_box(plan: Plan, shape: Shape, span: Box) -> Box:
     return tuple((0, size) if at in uncut else span[at] for at, size in enumerate(shape))
 
 
-def supply_of(inputs: Inputs) -> Supply:
-    """The supply of a job whose inputs are all in memory."""
+def source_of(inputs: Inputs) -> TileSource:
+    """The source of a job whose inputs are all in memory."""
     x, mask, indices = inputs
-    return Supply(getattr(x, "shape", ()), lambda box: x[boxes.slices(box)], mask, indices)
+    return TileSource(getattr(x, "shape", ()), lambda box: x[boxes.slices(box)], mask, indices)
 
 
-def held_by(plan: Plan, tile: Tile, shape: Shape, inputs: Inputs) -> Supply:
-    """The supply of one tile whose inputs have travelled."""
+def source_of_tile(plan: Plan, tile: Tile, shape: Shape, inputs: Inputs) -> TileSource:
+    """The source of one tile whose inputs have travelled."""
     span = tile_span(plan, tile)
     stored = stored_box(plan, shape, span)
-    return Supply(
+    return TileSource(
         shape, lambda box: inputs.x[boxes.slices(box, stored)], inputs.mask, inputs.indices, span
     )

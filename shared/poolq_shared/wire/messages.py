@@ -4,92 +4,34 @@ These are stored formats: a later release must read all that an earlier one wrot
 added with a default; any other change needs a new `FORMAT`.
 """
 
-import math
-import os
+from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 
 from poolq_shared.arrays.boxes import Shape
-from poolq_shared.arrays.dtypes import DTYPES, NAMES, Array, DType
+from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.errors import NetworkNotRead, NotAllocated, OutOfBounds, PoolqError, Unsupported
-from poolq_shared.formats.metadata import Meaning
-from poolq_shared.limits import MAX_RANK, MAX_REQUEST_BYTES
+from poolq_shared.host.shared_memory import Place
+from poolq_shared.limits import MAX_REQUEST_BYTES
+from poolq_shared.outputs.target import Hex, Target
 from poolq_shared.profile import Stage
 from poolq_shared.status import StatusCode
+from poolq_shared.storage.paths import Stamp
 from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.tiling.tiles import Tile
+from poolq_shared.wire.tensors import Tensor
 
 FORMAT = 1
-
-Stamp = tuple[int, int]  # A file's size, and its time of change in nanoseconds.
-_Hex = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,64}\Z")]
-_Size = Annotated[int, msgspec.Meta(ge=0)]
-_DType = Literal[
-    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
-    "float16", "bfloat16", "float32", "float64",
-]  # fmt: skip
-
-
-class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A position in shared memory. The pattern keeps it inside a folder of `poolq.local()`."""
-
-    segment: Annotated[str, msgspec.Meta(pattern=r"^poolq-[0-9a-f]{16}/[0-9a-f]{16}\Z")]
-    offset: _Size
-
-
-class Tensor(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """Describes an array whose bytes, little-endian and in C order, travel apart."""
-
-    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
-    dtype: _DType
-    halved: bool = False  # Whether this float16 stands for a float32.
-    place: Place | None = None  # If set, its field in Redis is empty, and only says that it exists.
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
-
-
-class Row(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A job's place in a stacked output."""
-
-    position: int
-    id: bytes
-    shape: Shape = ()
-    joins: str = ""  # For a retry: the recipe of the matrix whose rows it is added to.
-
-
-class Target(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The file that a job's output goes to."""
-
-    path: bytes
-    overwrite: bool = False
-    by_worker: bool = False  # Otherwise the output travels, and whoever collects it writes it.
-    recipe: _Hex = "0"  # A digest of all that the output depends on.
-    meaning: Meaning = Meaning()
-    row: Row | None = None
-
-    @property
-    def file(self) -> Path:
-        return _as_path(self.path)
-
-
-@lru_cache(maxsize=512)
-def _as_path(name: bytes) -> Path:
-    """Each step of a pack asks for its jobs' files, and pathlib is slow."""
-    return Path(os.fsdecode(name))
 
 
 class Tiling(msgspec.Struct, frozen=True):
     """Makes a job a tiled one. Its tiles are the jobs of another batch."""
 
     blueprint: Blueprint
-    batch: _Hex
+    batch: Hex
     gate: str
     # Whether its producer has recorded the tiles, and its collector assembles them. Otherwise the
     # workers do both.
@@ -109,7 +51,8 @@ class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
     levels: int = 0
     tiling: Tiling | None = None  # If set, nothing travels with the job itself.
     tile: Tile | None = None  # Set if it is a tile, whose arrays then hold only its span.
-    whole: Shape = ()  # The shape of the input that it is a tile of.
+    # The shape of the input that it is a tile of.
+    full_shape: Shape = msgspec.field(default=(), name="whole")
 
     def tensors(self) -> list[Tensor]:
         """The inputs that travel, in the order in which they are stored."""
@@ -153,6 +96,18 @@ class Report(msgspec.Struct, array_like=True):
     profiles: list[list[Stage]] = []
 
 
+class Worker(msgspec.Struct, frozen=True):
+    """A live worker. `busy` of its `slots` were running a request at its last heartbeat."""
+
+    name: str
+    device: str
+    pid: int
+    slots: int
+    busy: int
+    allow: tuple[str, ...] = ()  # The folders whose files it may open.
+    memory: int = 0  # The bytes that one request may take there.
+
+
 class _Header(msgspec.Struct):
     format: int
 
@@ -161,14 +116,6 @@ encode = msgspec.msgpack.Encoder().encode
 _decode_header = msgspec.msgpack.Decoder(_Header).decode
 _decode_request = msgspec.msgpack.Decoder(Request).decode
 _decode_report = msgspec.msgpack.Decoder(Report).decode
-
-
-def tensor_of(shape: tuple[int, ...], dtype: DType, place: Place | None = None) -> Tensor:
-    return Tensor(shape, NAMES[dtype], place=place)  # type: ignore[arg-type]
-
-
-def describe(array: Array) -> Tensor:
-    return tensor_of(array.shape, array.dtype)
 
 
 def failure(index: int, error: PoolqError) -> Result:
@@ -201,3 +148,14 @@ def decode_report(data: bytes) -> Report:
         return _decode_report(data)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise NetworkNotRead(f"an outcome in Redis cannot be read: {error}") from error
+
+
+def tally_of(report: Report) -> str:
+    """What a report adds to the fleet's counters: each name, then its increment."""
+    tally = Counter[str]()
+    kinds = Counter([(result.status, result.profile) for result in report.results])
+    for (status, profile), jobs in kinds.items():
+        tally[f"outcomes:{status.value}"] += jobs
+        for stage in () if profile is None else report.profiles[profile]:
+            tally[f"microseconds:{stage.layer_type}"] += round(stage.real_time_us * jobs)
+    return " ".join(f"{name} {count}" for name, count in tally.items() if count)

@@ -4,6 +4,8 @@ import warnings
 
 from celery import Celery, signals
 
+from poolq_shared.ledger import keys
+
 app = Celery("poolq", include=["poolq_worker.celery_app.task"])
 app.conf.update(
     # The transport takes the address from poolq's own URL, so Celery never holds the password.
@@ -12,7 +14,7 @@ app.conf.update(
     broker_connection_max_retries=None,
     broker_connection_retry_on_startup=True,
     broker_transport_options={
-        "global_keyprefix": "poolq:",
+        "global_keyprefix": keys.PREFIX,
         # No visibility timeout: the ledger's leases redeliver sooner, and never a running request.
         "ack_emulation": False,
         # Each priority has its own queues, which a worker lists from high to low.

@@ -1,6 +1,7 @@
 """A thread of the worker's parent process, which renews its leases and runs the tick.
 
-It lives in the parent so that a child which holds the GIL, or hangs, cannot silence it.
+A lease is the time until which a request stays this worker's. The tick requeues what has lost its
+lease. The thread is the parent's, so a child that holds the GIL, or hangs, cannot silence it.
 """
 
 import os
@@ -8,32 +9,32 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
-from celery.worker import state
-
 from poolq_shared.config.devices import parse_device
 from poolq_shared.config.routing import routes_served
 from poolq_shared.config.worker_settings import WorkerSettings
 from poolq_shared.errors import PoolqError
 from poolq_shared.ledger import attempts, fleet
+from poolq_shared.wire.messages import Worker
+from poolq_worker.celery_app.celery_internals import running_deliveries
 from poolq_worker.celery_app.settings import ledger_server
 from poolq_worker.run.logs import log
 
 _BEATS_PER_LEASE = 5
 
 
-class Casualty(NamedTuple):
+class DeadChild(NamedTuple):
     delivery: str
     cause: str
     detail: str
 
 
-_casualties: deque[Casualty] = deque()
+_dead_children: deque[DeadChild] = deque()
 _wake = threading.Event()
 
 
-def note_casualty(casualty: Casualty) -> None:
+def note_dead_child(child: DeadChild) -> None:
     """Has the heartbeat report a dead child, so that Celery's event loop never waits on Redis."""
-    _casualties.append(casualty)
+    _dead_children.append(child)
     _wake.set()
 
 
@@ -73,9 +74,9 @@ class Heartbeat(threading.Thread):
 
     def _beat(self) -> None:
         settings, server = self._settings, ledger_server()
-        running = list(state.requests)
+        running = running_deliveries()
         busy = min(len(running), settings.nireq)
-        worker = fleet.Worker(
+        worker = Worker(
             settings.name,
             settings.device,
             os.getpid(),
@@ -85,8 +86,8 @@ class Heartbeat(threading.Thread):
             settings.memory,
         )
         fleet.beat(server, worker, self._routes, settings.lease, running, leaving=self._leaving)
-        while _casualties:
-            delivery, cause, detail = _casualties[0]
-            attempts.report_casualty(server, delivery, settings.name, cause, detail)
-            _casualties.popleft()
+        while _dead_children:
+            delivery, cause, detail = _dead_children[0]
+            attempts.report_dead_child(server, delivery, settings.name, cause, detail)
+            _dead_children.popleft()
         fleet.tick(server)

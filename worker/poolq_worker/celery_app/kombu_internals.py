@@ -1,4 +1,4 @@
-"""kombu's Redis transport, connected as the ledger is, and proof against bad messages."""
+"""Every override of kombu: it connects as the ledger does, and drops bad messages."""
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -7,7 +7,9 @@ import msgspec
 from kombu.transport import redis as kombu_redis
 from redis.exceptions import OutOfMemoryError
 
-from poolq_shared.ledger.address import connection_options, resolve_url
+from poolq_shared.config.worker_settings import resolve_url
+from poolq_shared.ledger import keys
+from poolq_shared.ledger.connection import connection_options
 from poolq_shared.limits import MAX_SECONDS
 from poolq_worker.run.logs import log
 
@@ -81,7 +83,7 @@ class Transport(kombu_redis.Transport):  # type: ignore[misc]
     Channel = Channel
 
     def _deliver(self, message: Any, queue: str) -> None:
-        if queue.startswith("queue:"):
+        if (keys.PREFIX + queue).startswith(keys.queue("")):
             try:
                 message = msgspec.to_builtins(msgspec.convert(message, _Message))
             except msgspec.ValidationError as error:

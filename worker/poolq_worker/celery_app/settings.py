@@ -5,8 +5,7 @@ from functools import cache
 
 import msgspec
 
-from poolq_shared.config.worker_settings import SETTINGS_VARIABLE, WorkerSettings
-from poolq_shared.ledger.address import resolve_url
+from poolq_shared.config.worker_settings import SETTINGS_VARIABLE, WorkerSettings, resolve_url
 from poolq_shared.ledger.connection import Server
 
 

@@ -1,22 +1,27 @@
-"""Checks a worker's device and server, then runs Celery until it is told to stop."""
+"""Pins a worker to its device and cores, checks its server, and runs Celery until it is stopped."""
 
 import os
-import signal
+import secrets
+import socket
 import sys
 import warnings
 
-from billiard import semaphore_tracker
 from celery import signals
 from celery.exceptions import SecurityWarning
 from kombu import Queue
+from msgspec.structs import replace
 
 from poolq_shared.config.devices import parse_device
 from poolq_shared.config.routing import queues_served
 from poolq_shared.config.worker_settings import WorkerSettings
 from poolq_shared.errors import PoolqError
+from poolq_shared.host.cores import parse_cores, prefer_cores, slots_and_threads, usable_cores
+from poolq_shared.host.memory import request_memory
+from poolq_shared.host.selection import choose_device
+from poolq_shared.ledger import keys
 from poolq_worker.celery_app.app import app
+from poolq_worker.celery_app.celery_internals import start_tidier
 from poolq_worker.celery_app.heartbeat import Heartbeat
-from poolq_worker.celery_app.pinning import pin
 from poolq_worker.celery_app.settings import ledger_server, read_settings
 from poolq_worker.run.logs import configure_logging, log
 
@@ -40,18 +45,8 @@ def main() -> int:
         print(error, file=sys.stderr)
         return 1
     os.environ.update(_CHILD_ENVIRONMENT | dict(os.environ) | settings.to_environment())
-    _start_tidier()
+    start_tidier()
     return _serve(settings)
-
-
-def _start_tidier() -> None:
-    """billiard's helper removes the pool's semaphores from /dev/shm once the worker is gone.
-
-    It ignores SIGTERM only once it has loaded, so it starts with that blocked.
-    """
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    semaphore_tracker.ensure_running()
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _check_server() -> None:
@@ -81,8 +76,10 @@ def _serve(settings: WorkerSettings) -> int:
     signals.worker_ready.connect(ready, weak=False)
     signals.worker_shutting_down.connect(lambda **_: heartbeat.leave(), weak=False)
     # Declaring a queue is a write, which a full Redis would refuse; popping needs none.
-    names = queues_served(parse_device(settings.device))
-    app.conf.task_queues = [Queue(name, no_declare=True) for name in names]
+    names = map(keys.queue, queues_served(parse_device(settings.device)))
+    app.conf.task_queues = [
+        Queue(name.removeprefix(keys.PREFIX), no_declare=True) for name in names
+    ]
     worker = app.Worker(
         hostname=settings.name,
         concurrency=settings.nireq,
@@ -96,3 +93,22 @@ def _serve(settings: WorkerSettings) -> int:
     finally:
         heartbeat.stop()
     return int(worker.exitcode or 0)
+
+
+def pin(settings: WorkerSettings) -> WorkerSettings:
+    """Sets the affinity mask that children inherit, and makes every automatic choice."""
+    device = choose_device(settings.device, settings.match)
+    cores = os.sched_getaffinity(0)
+    if settings.cores:
+        cores = parse_cores(settings.cores, cores)
+    if settings.affinity != "none":
+        cores = prefer_cores(cores, settings.affinity, settings.nireq * settings.nthreads)
+    os.sched_setaffinity(0, cores)
+    slots, threads = slots_and_threads(
+        device.kind, usable_cores(), settings.nireq, settings.nthreads
+    )
+    name = f"{device}-{secrets.token_hex(3)}@{socket.gethostname()}"
+    memory = request_memory(device, slots, settings.memory)
+    return replace(
+        settings, device=str(device), nireq=slots, nthreads=threads, memory=memory, name=name
+    )

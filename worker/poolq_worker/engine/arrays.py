@@ -1,5 +1,6 @@
 """Carries a user's arrays into a problem's five axes and back, in NumPy or CuPy alike."""
 
+import math
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -7,11 +8,11 @@ import numpy as np
 
 from poolq_shared.arrays.dtypes import DTYPES, DType
 from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.errors import OutOfBounds
 from poolq_shared.pooling.plan import Plan
 from poolq_worker.engine import recycling
-from poolq_worker.engine.backend import Backend, Operands
 from poolq_worker.engine.color import as_rgb
-from poolq_worker.engine.indices import to_image, to_tensor
+from poolq_worker.engine.interface import STRAY_INDEX, Backend, Operands
 
 
 class Pooled(NamedTuple):
@@ -99,3 +100,23 @@ def _five_axis_mask(xp: ModuleType, plan: Plan, mask: Any) -> Any:
         shape = tuple(1 if at > plan.pooled[-1] else size for at, size in enumerate(shape))
     five = (*problem.in_shape[:4], problem.mask_inner)
     return _to_five_axes(plan, xp.broadcast_to(mask, shape), DTYPES["bool"], five)
+
+
+def to_tensor(xp: ModuleType, plan: Plan, image: Any) -> Any:
+    shape, flat = plan.fine_shape, 0
+    for at in reversed(range(len(shape))):
+        if at in plan.pooled:
+            image, position = image // shape[at], image % shape[at]
+        else:
+            position = xp.arange(shape[at]).reshape(-1, *[1] * (len(shape) - 1 - at))
+        flat = flat + position * math.prod(shape[at + 1 :])
+    return flat
+
+
+def to_image(xp: ModuleType, plan: Plan, tensor: Any) -> Any:
+    shape, tensor, image = plan.fine_shape, tensor.astype(xp.int64), 0
+    for at in plan.pooled:
+        image = image * shape[at] + tensor // math.prod(shape[at + 1 :]) % shape[at]
+    if (to_tensor(xp, plan, image) != tensor).any():  # It names another plane, or none.
+        raise OutOfBounds(STRAY_INDEX)
+    return image

@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from poolq_shared.pooling.color import FRAMES
+from poolq_shared.pooling.layout import FRAMES
 
 # BT.601 at limited range, in fixed point so that every device gives the same bytes.
 _BITS = 16

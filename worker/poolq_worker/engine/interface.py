@@ -1,11 +1,11 @@
-"""What the engine of every device provides."""
+"""What every device provides: an `Engine` that moves arrays, over a `Backend` that computes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import Inputs
-from poolq_shared.pooling.plan import Plan
+from poolq_shared.pooling.plan import Plan, Problem
 from poolq_shared.profile import Stage
 
 
@@ -32,3 +32,29 @@ class Engine(Protocol):
 
     def keep_near(self, memory: Array) -> None:
         """Says that inputs and outputs will lie in this host memory again and again."""
+
+
+STRAY_INDEX = (
+    "an index lies outside its window; give the indices of the same pooling, in the same index_mode"
+)
+
+
+class Operands(NamedTuple):
+    """The arrays of a problem, in the back end's own memory.
+
+    Each has five axes, C order, native byte order and at least one element. Each is aligned to
+    its element and no further. `x` may be read-only; `y` comes uninitialised and overlaps nothing.
+    """
+
+    x: Any
+    y: Any
+    mask: Any = None  # Of bool, shaped like `x` but for its last axis. Any byte but 0 keeps.
+    indices: Any = None  # Of `problem.out_shape`. Forward fills them, and backward reads them.
+
+
+class Backend(Protocol):
+    def run(self, problem: Problem, operands: Operands, threads: int = 1) -> str:
+        """Fills `operands.y` on at most `threads` CPU threads, and names the kernel that ran.
+
+        Backward raises OutOfBounds(STRAY_INDEX) for an index outside its window.
+        """

@@ -13,13 +13,14 @@ from poolq_shared.errors import NotFound, OutOfBounds, PoolqError
 from poolq_shared.formats.interface import Source
 from poolq_shared.ledger.attempts import Attempt, Finished, still_wanted
 from poolq_shared.ledger.connection import Server
-from poolq_shared.outputs import records as outputs
+from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import work_folder
+from poolq_shared.outputs.target import Target
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.profile import Stopwatch
 from poolq_shared.status import StatusCode
 from poolq_shared.storage.paths import is_allowed, real_path, stamp_of
-from poolq_shared.wire.messages import JobSpec, Result, Target, failure
+from poolq_shared.wire.messages import JobSpec, Result, failure
 
 
 def allowed_path(name: bytes, folders: Sequence[str]) -> str:
@@ -34,7 +35,7 @@ def allowed_path(name: bytes, folders: Sequence[str]) -> str:
 
 def check_target(target: Target, folders: Sequence[str], *, tiled: bool = False) -> None:
     allowed_path(target.path, folders)
-    hidden = os.path.join(os.path.dirname(target.path), os.fsencode(outputs.HIDDEN))
+    hidden = os.path.join(os.path.dirname(target.path), os.fsencode(records.HIDDEN))
     allowed_path(os.fsencode(work_folder(target)) if tiled else hidden, folders)
 
 
@@ -81,7 +82,7 @@ def write_outputs(
             try:
                 check_target(result.target, folders)
                 *earlier, draft = _draft_names(result.target.file, attempt, result.index)
-                outputs.write_draft(draft, result.target, arrays, replacing=earlier)
+                records.write_draft(draft, result.target, arrays, replacing=earlier)
                 drafts[result.index] = draft, result.target
             except PoolqError as error:
                 results[result.index] = failure(result.index, error)
@@ -92,12 +93,12 @@ def write_outputs(
     for index, (draft, target) in drafts.items():
         try:
             if index in wanted:
-                outputs.publish(draft, target)
+                records.publish(draft, target)
             results[index] = Result(index, StatusCode.OK, target=target)
         except PoolqError as error:
             results[index] = failure(index, error)
         finally:
-            outputs.remove(draft)
+            records.remove(draft)
     store = watch.stage("store", "file").shared_by(len(results))
     stages = {id(job.stages): (*job.stages, store) for job in finished}
     return [
@@ -110,4 +111,4 @@ def write_outputs(
 
 def _draft_names(path: Path, attempt: Attempt, job: int) -> list[Path]:
     batch = attempt.request.partition(":")[0]
-    return [outputs.private(path, f"{batch}-{job}-{n + 1}.partial") for n in range(attempt.number)]
+    return [records.private(path, f"{batch}-{job}-{n + 1}.partial") for n in range(attempt.number)]

@@ -10,23 +10,21 @@ import numpy as np
 
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.config.devices import CPU
-from poolq_shared.config.worker_settings import WorkerSettings
 from poolq_shared.errors import NotAllocated, PoolqError
-from poolq_shared.host import shared_memory as segments
-from poolq_shared.ledger.attempts import Attempt, Finished
-from poolq_shared.ledger.connection import Server
+from poolq_shared.host import shared_memory
+from poolq_shared.host.shared_memory import Place
+from poolq_shared.ledger.attempts import Finished
 from poolq_shared.ledger.stores import PLACEHOLDER, read_jobs
 from poolq_shared.pooling.plan import Plan, can_stack, plan_for, stacked
 from poolq_shared.profile import Stage, StageStatus, Stopwatch
 from poolq_shared.status import StatusCode
-from poolq_shared.wire.messages import JobSpec, Place, Result, describe, failure, tensor_of
-from poolq_shared.wire.precision import for_travel
+from poolq_shared.wire.messages import JobSpec, Result
+from poolq_shared.wire.tensors import describe, for_travel, tensor_of
 from poolq_worker.engine import engine_for
 from poolq_worker.run.faults import failed, fault_of
 from poolq_worker.run.files import read_input, write_outputs
-from poolq_worker.run.tiled_job import coordinate
 from poolq_worker.run.tiles import exceeds_memory, run_in_tiles
-from poolq_worker.run.work import Work, read_request
+from poolq_worker.run.work import Work
 
 # What another device might not meet.
 _DEVICE_FAULTS = (StatusCode.NOT_ALLOCATED, StatusCode.NETWORK_NOT_LOADED)
@@ -36,23 +34,10 @@ _GROUP_BYTES = {"CPU": 2**20, "GPU": 2**25}
 Loaded = tuple[JobSpec, Inputs]
 
 
-def run_attempt(
-    server: Server, settings: WorkerSettings, attempt: Attempt
-) -> list[Finished] | None:
-    """A result for each job, but for those that HETERO passes on. Raises if Redis is away.
-
-    None means that its job has been handed out as tiles.
-    """
-    try:
-        work, specs = read_request(server, settings, attempt)
-    except PoolqError as error:
-        return [Finished(failure(job, error)) for job in attempt.jobs]
+def run_pack(work: Work, specs: Sequence[JobSpec]) -> list[Finished]:
+    """A result for each job, but for those that HETERO passes on."""
     # On the CPU, streams are threads that each take a part of the pack.
     count = min(work.tuning.streams, len(specs)) if work.device == CPU else 1
-    if len(specs) == 1 and specs[0].tiling is not None:
-        if (result := coordinate(work, specs[0], specs[0].tiling)) is None:
-            return None
-        return [result]
     if count > 1:
         tuning = work.tuning._replace(threads=max(1, work.tuning.threads // count))
         runner = _Runner(work._replace(tuning=tuning))
@@ -60,9 +45,9 @@ def run_attempt(
         finished = [job for part in parts for job in part]
     else:
         finished = _Runner(work).run(specs)
-    if attempt.can_pass_on:
+    if work.attempt.can_pass_on:
         finished = [job for job in finished if job.result.status not in _DEVICE_FAULTS]
-    return write_outputs(server, attempt, finished, settings.allow)
+    return write_outputs(work.server, work.attempt, finished, work.allow)
 
 
 class _Runner(NamedTuple):
@@ -156,7 +141,7 @@ class _Runner(NamedTuple):
     ) -> Finished:
         """Pools from shared memory into it. Later attempts store their outputs in Redis."""
         engine = engine_for(self.work.device)
-        engine.keep_near(segments.mapped(place.segment))
+        engine.keep_near(shared_memory.mapped(place.segment))
         if self.work.attempt.number > 1:
             arrays, stages = engine.run(resolved, inputs, self.work.tuning)
             result = Result(
@@ -166,11 +151,11 @@ class _Runner(NamedTuple):
         tensors = []
         for dtype in resolved.output_dtypes:
             tensors.append(tensor_of(resolved.output_shape, dtype, place))
-            place = segments.after(tensors[-1])
-        output, *indices = map(segments.view, tensors)
+            place = place.after(tensors[-1].nbytes)
+        output, *indices = (tensor.shared() for tensor in tensors)
         arrays, stages = engine.run(resolved, inputs, self.work.tuning, output)
         for target, source in zip(indices, arrays[1:], strict=True):
-            segments.copy(target, source)
+            shared_memory.copy(target, source)
         result = Result(spec.index, StatusCode.OK, "", tuple(tensors), spec.target)
         stored = Stage("store", StageStatus.OPTIMIZED_OUT, "shared memory")
         return Finished(result, [PLACEHOLDER] * len(tensors), (load, *stages, stored))

@@ -1,24 +1,23 @@
 """Runs one tile of a job, or a whole job that this worker has to cut for itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
-from poolq_shared.arrays import boxes
-from poolq_shared.arrays.dtypes import DTYPES, Array
+from poolq_shared.arrays.dtypes import DTYPES
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.host.memory import LEAST_MEMORY
+from poolq_shared.jobs.run_tile import run_tile
 from poolq_shared.ledger.attempts import Finished
 from poolq_shared.limits import MAX_FILE_BYTES
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.pooling.plan import Plan, plan
-from poolq_shared.profile import Stage, Stopwatch, totals
+from poolq_shared.profile import Stage, totals
 from poolq_shared.status import StatusCode
-from poolq_shared.tiling.sizing import fits, whole_weight
-from poolq_shared.tiling.tiles import Supply, Tile, held_by, supply_of
-from poolq_shared.wire.messages import JobSpec, Result, Target
-from poolq_shared.wire.precision import for_travel
-from poolq_worker.engine import engine_for, pool_tile
-from poolq_worker.engine.interface import Profiled
+from poolq_shared.tiling.sizing import fits, untiled_bytes
+from poolq_shared.tiling.tiles import TileSource, source_of, source_of_tile, whole_tile
+from poolq_shared.wire.messages import JobSpec, Result
+from poolq_shared.wire.tensors import for_travel
 from poolq_worker.run.faults import failed, fault_of
 from poolq_worker.run.files import check_target, open_input
 from poolq_worker.run.work import Work
@@ -29,70 +28,43 @@ def exceeds_memory(work: Work, spec: JobSpec) -> bool:
     assert spec.x is not None
     if spec.x.nbytes < LEAST_MEMORY:
         return False
-    return not fits(whole_weight(_plan(work, spec)), work.memory)
+    return not fits(untiled_bytes(_plan(work, spec)), work.memory)
 
 
 def run_in_tiles(work: Work, spec: JobSpec, inputs: Inputs, load: Stage) -> Finished:
     try:
         if spec.tile is not None and spec.target is not None:
-            stages = _into_file(work, spec, spec.target, spec.tile)
+            check_target(spec.target, work.allow, tiled=True)
+            into = DiskAssembly.find(spec.target)
+            whole, source = into.steps[spec.tile.step].plan, partial(open_source, work, spec)
+            _, stages = run_tile(whole, spec.tile, source, work.pool, into)
             return Finished(Result(spec.index, StatusCode.OK), (), totals([load, *stages]))
-        arrays, stages = _into_memory(work, spec, inputs)
+        whole = _plan(work, spec)
+        tile, held = spec.tile or whole_tile(whole), source_of(inputs)
+        if spec.tile is not None:
+            held = source_of_tile(whole, tile, spec.full_shape, inputs)
+        source = partial(open_source, work, spec, held)
+        arrays, stages = run_tile(whole, tile, source, work.pool)
     except Exception as error:
         return failed(spec, fault_of(error, work.device))
-    stays = (spec.tile and spec.tile.piece) or (spec.target and spec.target.by_worker)
+    stays = tile.piece or (spec.target and spec.target.by_worker)
     tensors, arrays = zip(*(for_travel(a, work.halve and not stays) for a in arrays), strict=True)
     result = Result(spec.index, StatusCode.OK, "", tensors, spec.target, tile=spec.tile)
     return Finished(result, arrays, totals([load, *stages]))
 
 
-def put_tile(work: Work, spec: JobSpec, assembly: DiskAssembly, tile: Tile) -> list[Stage]:
-    """Pools a tile of the job's file, or of a level that is finished, into the output."""
-    whole = assembly.steps[tile.step].plan
-    if tile.step:
-        arrays, stages = _pool(work, whole, tile, assembly.supply(tile.step))
-    else:
-        with open_input(spec, work.pooling, work.allow) as source:
-            arrays, stages = _pool(work, whole, tile, Supply(source.shape, source.read))
-    watch = Stopwatch()
-    assembly.put(tile, arrays)
-    return [*stages, watch.stage("store", "file")]
-
-
-def _into_file(work: Work, spec: JobSpec, target: Target, tile: Tile) -> Sequence[Stage]:
-    check_target(target, work.allow, tiled=True)
-    return put_tile(work, spec, DiskAssembly.find(target), tile)
-
-
-def _into_memory(work: Work, spec: JobSpec, inputs: Inputs) -> Profiled:
-    whole = _plan(work, spec)
-    tile = spec.tile or Tile(boxes.whole(whole.output_shape))
-    with _supply(work, spec, whole, tile, inputs) as supply:
-        first, stages = _pool(work, whole, tile, supply)
-    arrays: list[Array] = [*first]
-    for _ in range(tile.deeper):
-        level = plan(work.pooling, arrays[-1].shape, arrays[-1].dtype)
-        tile = Tile(boxes.whole(level.output_shape))
-        (array,), more = _pool(work, level, tile, supply_of(Inputs(arrays[-1])))
-        arrays, stages = [*arrays, array], [*stages, *more]
-    return Profiled(arrays, stages)
-
-
 @contextmanager
-def _supply(work: Work, spec: JobSpec, whole: Plan, tile: Tile, inputs: Inputs) -> Iterator[Supply]:
-    supply = supply_of(inputs) if spec.tile is None else held_by(whole, tile, spec.whole, inputs)
-    if inputs.x is not None:
-        yield supply
+def open_source(work: Work, spec: JobSpec, held: TileSource | None = None) -> Iterator[TileSource]:
+    """The job's file, if its `x` did not travel, with what `held` has of a mask or indices."""
+    if held is not None and not spec.stamp:
+        yield held
         return
-    with open_input(spec, work.pooling, work.allow) as source:
-        yield supply._replace(shape=source.shape, read=source.read)
+    with open_input(spec, work.pooling, work.allow) as file:
+        extras = () if held is None else (held.mask, held.indices, held.within)
+        yield TileSource(file.shape, file.read, *extras)
 
 
 def _plan(work: Work, spec: JobSpec) -> Plan:
     assert spec.x is not None
     dtype = DTYPES["float32" if spec.x.halved else spec.x.dtype]
-    return plan(work.pooling, spec.whole or spec.x.shape, dtype, MAX_FILE_BYTES)
-
-
-def _pool(work: Work, whole: Plan, tile: Tile, supply: Supply) -> Profiled:
-    return pool_tile(engine_for(work.device), work.tuning, whole, tile, supply, work.memory)
+    return plan(work.pooling, spec.full_shape or spec.x.shape, dtype, MAX_FILE_BYTES)

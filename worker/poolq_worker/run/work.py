@@ -13,10 +13,13 @@ from poolq_shared.config.worker_settings import WorkerSettings
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.ledger.attempts import Attempt
 from poolq_shared.ledger.connection import Server
+from poolq_shared.pooling.plan import Plan
 from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.tiling.tiles import Tile, TileSource
 from poolq_shared.wire.messages import JobSpec, decode_request, encode
-from poolq_shared.wire.precision import may_halve
-from poolq_worker.engine import Tuning
+from poolq_shared.wire.tensors import may_halve
+from poolq_worker.engine import Tuning, engine_for, pool_tile
+from poolq_worker.engine.interface import Profiled
 
 
 class Work(NamedTuple):
@@ -34,6 +37,9 @@ class Work(NamedTuple):
     @property
     def halve(self) -> bool:
         return may_halve(self.config, self.pooling)
+
+    def pool(self, whole: Plan, tile: Tile, source: TileSource) -> Profiled:
+        return pool_tile(engine_for(self.device), self.tuning, whole, tile, source, self.memory)
 
 
 def read_request(

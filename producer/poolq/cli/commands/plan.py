@@ -9,21 +9,20 @@ import click
 
 from poolq.cli import options
 from poolq.cli.display.terminal import human_bytes, say, table
-from poolq.cli.inputs import input_options, read_orders
+from poolq.cli.inputs import input_options, read_jobs
 from poolq.client import connect
-from poolq.submit.packing import Packer
-from poolq.submit.routes import blueprint_for, direct_route
+from poolq.submit.packer import PackCounter
 from poolq.submit.worker_view import least_memory
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.config.routing import able_devices
+from poolq_shared.config.worker_settings import URL_VARIABLE
 from poolq_shared.errors import PoolqError, Unsupported
 from poolq_shared.host.cores import slots_and_threads, usable_cores
 from poolq_shared.host.memory import request_memory
 from poolq_shared.host.selection import usable_devices
-from poolq_shared.jobs.arguments import Order
-from poolq_shared.jobs.prepare import Checked, opened
-from poolq_shared.ledger.address import URL_VARIABLE
-from poolq_shared.ledger.fleet import Worker
+from poolq_shared.jobs.arguments import Arguments
+from poolq_shared.jobs.prepare import PreparedJob, ThisProcess, prepare
+from poolq_shared.wire.messages import Worker
 
 _ROWS_SHOWN = 20
 
@@ -41,24 +40,24 @@ def plan(redis: str | None, as_json: bool, **flags: Any) -> int:
     """
     config = options.config_from(flags)
     with options.as_usage_error():
-        orders = read_orders(flags)
+        jobs = read_jobs(flags)
     fleet = _fleet(redis)
     devices = able_devices(config, (each.device for each in fleet))
     able = [each for each in fleet if each.device in devices]
-    previews = [_preview(order) for order in orders]
-    jobs = [_describe(*pair) for pair in zip(orders, previews, strict=True)]
+    previews = [_preview(arguments, config, least_memory(able)) for arguments in jobs]
+    rows = [_describe(*pair) for pair in zip(jobs, previews, strict=True)]
     totals = {
-        name: sum(job.get(name, 0) for job in jobs) for name in ("input_bytes", "output_bytes")
+        name: sum(job.get(name, 0) for job in rows) for name in ("input_bytes", "output_bytes")
     }
-    requests = _count_requests(previews, config, able)
+    requests = _count_requests(previews, sum(each.slots for each in able))
     if as_json:
-        print(json.dumps({"jobs": jobs, **totals, "requests": requests, "devices": devices}))
+        print(json.dumps({"jobs": rows, **totals, "requests": requests, "devices": devices}))
     else:
-        _print_jobs(jobs)
+        _print_jobs(rows)
         read, written = map(human_bytes, totals.values())
-        print(f"Jobs: {len(jobs)}; requests: {requests}; input: {read}; output: {written}")
+        print(f"Jobs: {len(rows)}; requests: {requests}; input: {read}; output: {written}")
         print(f"Devices: {', '.join(devices) or f'none serves {config.device}'}")
-    return int(any("error" in job for job in jobs))
+    return int(any("error" in job for job in rows))
 
 
 def _fleet(redis: str | None) -> list[Worker]:
@@ -69,24 +68,26 @@ def _fleet(redis: str | None) -> list[Worker]:
     return [Worker("", str(d), 0, n, 0, ("/",), request_memory(d, n)) for d, n in slots.items()]
 
 
-def _preview(order: Order) -> Checked | PoolqError:
+def _preview(arguments: Arguments, config: ModelConfig, memory: int) -> PreparedJob | PoolqError:
     try:
-        with opened(order, check_output=False) as job:
+        with prepare(
+            arguments, arguments.config or config, ThisProcess(memory), check_output=False
+        ) as job:
             return job
     except PoolqError as error:
         return error
 
 
-def _describe(order: Order, found: Checked | PoolqError) -> dict[str, Any]:
+def _describe(arguments: Arguments, found: PreparedJob | PoolqError) -> dict[str, Any]:
     if isinstance(found, PoolqError):
-        return {"input": str(order.x), "error": str(found)}
+        return {"input": str(arguments.x), "error": str(found)}
     first, last, shape = found.plans[0], found.plans[-1], found.source.shape
     try:
         key = found.pooling.network_config(shape, first.problem.dtype)
     except Unsupported:
         key = None
     return {
-        "input": str(order.x),
+        "input": str(arguments.x),
         "shape": shape,
         "dtype": first.problem.dtype.name,
         "output_shape": last.output_shape,
@@ -97,24 +98,21 @@ def _describe(order: Order, found: Checked | PoolqError) -> dict[str, Any]:
     }
 
 
-def _count_requests(
-    previews: Sequence[Checked | PoolqError], config: ModelConfig, workers: Sequence[Worker]
-) -> int:
+def _count_requests(previews: Sequence[PreparedJob | PoolqError], slots: int) -> int:
     """Takes it that the workers can write the outputs, and counts tiles as for `.npy`."""
-    packer, requests, settings = Packer(len(previews), sum(w.slots for w in workers)), 0, None
-    memory = least_memory(workers)
+    counter, requests, settings = PackCounter(len(previews), slots), 0, None
     for job in previews:
-        if not isinstance(job, Checked):
+        if not isinstance(job, PreparedJob):
             continue
-        if (route := direct_route(job, memory)).memory:
-            requests += sum(step.tile_count for step in blueprint_for(job, route).steps())
+        if job.tile_memory:
+            requests += sum(step.tile_count for step in job.blueprint().steps())
             continue
-        if (job.pooling, job.order.config) != settings:
-            settings = job.pooling, job.order.config
-            packer.reset()
-        requests += not packer.jobs
-        if packer.add(job.order.config or config, 0, job.plans[0].output_bytes, job.input_bytes):
-            packer.reset()
+        if (job.pooling, job.config) != settings:
+            settings = job.pooling, job.config
+            counter.reset()
+        requests += not counter.jobs
+        if counter.add(job.config, 0, job.plans[0].output_bytes, job.input_bytes):
+            counter.reset()
     return requests
 
 

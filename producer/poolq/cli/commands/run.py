@@ -1,6 +1,8 @@
 """`poolq run` and `poolq submit`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,24 +10,27 @@ import click
 
 from poolq.cli import options
 from poolq.cli.display.summary import announce, summarize
-from poolq.cli.display.terminal import say
-from poolq.cli.inputs import input_options, read_orders, with_outputs
+from poolq.cli.display.terminal import human_bytes, printable, say
+from poolq.cli.display.watching import FloorNotice, watching
+from poolq.cli.inputs import input_options, read_jobs, with_outputs
 from poolq.cli.manifest import report
-from poolq.command_client import run_detached, run_queued
+from poolq.client import local
+from poolq.command_client import CommandClient
 from poolq.direct_files import run_direct
-from poolq.local_fleet.fleet import find_redis_server, local
+from poolq.local_fleet.fleet import find_redis_server
+from poolq.monitor.batch_status import Monitor
 from poolq.outcome import Outcome
 from poolq_shared import formats
 from poolq_shared.config.model_config import ModelConfig, config_to_dict
+from poolq_shared.config.worker_settings import resolve_url
 from poolq_shared.errors import ParameterMismatch, PoolqError
 from poolq_shared.host.cores import slots_and_threads, usable_cores
 from poolq_shared.host.selection import local_devices
-from poolq_shared.jobs.arguments import Order
-from poolq_shared.jobs.prepare import opened
-from poolq_shared.ledger.address import resolve_url
+from poolq_shared.jobs.arguments import Arguments
+from poolq_shared.jobs.prepare import PreparedJob, ThisProcess, prepare
 from poolq_shared.outputs.stack import ids_path
 from poolq_shared.storage.paths import real_path
-from poolq_shared.tiling.sizing import TILE_BYTES
+from poolq_shared.tiling.sizing import TILE_BYTES, untiled_bytes
 
 _DIRECT_SETTINGS = {"device", "num_threads", "num_streams"}
 
@@ -55,8 +60,8 @@ def run(direct: bool, **flags: Any) -> int:
 
     INPUTS are files, folders or quoted patterns. Run it again to do only what is missing.
     """
-    orders, config = _read_flags(flags)
-    configs = dict.fromkeys(order.config or config for order in orders)
+    jobs, config = _read_flags(flags)
+    configs = dict.fromkeys(arguments.config or config for arguments in jobs)
     devices = list(dict.fromkeys(device for each in configs for device in local_devices(each)))
     if not direct and find_redis_server() is None:
         say("No Redis 7 or later is installed, so this runs direct, with no queue.")
@@ -65,14 +70,14 @@ def run(direct: bool, **flags: Any) -> int:
         given = {name for each in configs for name in config_to_dict(each)}
         if unused := sorted(given - _DIRECT_SETTINGS):
             say(f"With no queue, these settings do nothing: {', '.join(unused)}.")
-        return _conclude(flags, orders, config, None, run_direct(orders, config))
+        return _conclude(flags, jobs, config, None, run_direct(jobs, config, FloorNotice()))
     # Slots that would stay idle are better spent as threads, and need not be started.
-    busy = _most_at_once(orders, config)
+    busy = _most_at_once(jobs, config)
     devices = devices if len(configs) > 1 else devices[:busy]
     fewest = min(slots_and_threads(device.kind, usable_cores(), 0, 0)[0] for device in devices)
     with local(map(str, devices), nireq=busy if busy < fewest else 0) as client:
-        batch, outcomes = run_queued(client.url, orders, config)
-    return _conclude(flags, orders, config, batch, outcomes)
+        batch, outcomes = _run_queued(client.url, jobs, config)
+    return _conclude(flags, jobs, config, batch, outcomes)
 
 
 @click.command()
@@ -86,43 +91,68 @@ def submit(redis: str | None, detach: bool, **flags: Any) -> int:
     """
     if detach and (flags["report"] or flags["profile"]):
         raise click.UsageError("--report and --profile need the outcomes, so not --detach.")
-    orders, config = _read_flags(flags)
-    if detach:
-        return announce(run_detached(resolve_url(redis), orders, config), as_json=flags["as_json"])
-    return _conclude(flags, orders, config, *run_queued(resolve_url(redis), orders, config))
+    jobs, config = _read_flags(flags)
+    url = resolve_url(redis)
+    if not detach:
+        return _conclude(flags, jobs, config, *_run_queued(url, jobs, config))
+    batch = CommandClient(url).detach(jobs, config, FloorNotice(), _check_detached)
+    if (status := Monitor(url).glance(batch)) and status.unserved:
+        say(f"It will wait: {status.unserved}")
+    return announce(batch, as_json=flags["as_json"])
 
 
-def _read_flags(flags: dict[str, Any]) -> tuple[list[Order], ModelConfig]:
+def _run_queued(
+    url: str, jobs: Sequence[Arguments], config: ModelConfig
+) -> tuple[str, list[Outcome]]:
+    watch = partial(watching, Monitor(url), total=len(jobs))
+    return CommandClient(url).run(jobs, config, FloorNotice(), watch)
+
+
+def _check_detached(jobs: list[PreparedJob], free: int) -> None:
+    for job in jobs:
+        streams_levels = job.arguments.levels > 1 and not job.writes
+        if streams_levels and not job.blueprint().steps()[1].is_one_tile:
+            raise click.UsageError(
+                f"--detach cannot leave the pyramid of {printable(job.arguments.x)} to workers, as "
+                "each level is streamed in turn. Leave it out, or start workers that --allow the "
+                "input and the output."
+            )
+    if (needed := sum(job.room for job in jobs)) > free:
+        raise click.UsageError(
+            f"--detach would leave {human_bytes(needed)} in Redis, which has room for "
+            f"{human_bytes(free)}. Leave it out, or start workers that "
+            "--allow the inputs and the outputs."
+        )
+
+
+def _read_flags(flags: dict[str, Any]) -> tuple[list[Arguments], ModelConfig]:
     with options.as_usage_error():
-        orders = with_outputs(read_orders(flags), flags)
+        jobs = with_outputs(read_jobs(flags), flags)
         if (path := flags["report"]) is not None:
             report.check(path, overwrite=flags["overwrite"])
-            if real_path(path) in {real_path(order.x) for order in orders}:
+            if real_path(path) in {real_path(arguments.x) for arguments in jobs}:
                 raise ParameterMismatch(f"the report {path} is an input; choose another name")
-    return orders, options.config_from(flags)
+    return jobs, options.config_from(flags)
 
 
-def _most_at_once(orders: Sequence[Order], config: ModelConfig) -> int:
+def _most_at_once(jobs: Sequence[Arguments], config: ModelConfig) -> int:
     """How many requests can run at once. A large file makes one of each tile."""
-    count = len(orders)
-    for order in orders if count < usable_cores() else ():
-        try:
-            with opened(order) as job:
-                count += job.weight // TILE_BYTES
-        except PoolqError:  # It fails as a job.
-            continue
+    count = len(jobs)
+    for arguments in jobs if count < usable_cores() else ():
+        with suppress(PoolqError), prepare(arguments, config, ThisProcess(0)) as job:
+            count += untiled_bytes(job.plans[0]) // TILE_BYTES
     return min(count, config.max_async_requests or count)
 
 
 def _conclude(
     flags: dict[str, Any],
-    orders: Sequence[Order],
+    jobs: Sequence[Arguments],
     config: ModelConfig,
     batch: str | None,
     outcomes: Sequence[Outcome],
 ) -> int:
     if flags["report"] is not None:
-        report.write(flags["report"], orders, outcomes, config, stacked=flags["stack"])
+        report.write(flags["report"], jobs, outcomes, config, stacked=flags["stack"])
     if flags["stack"] and (stack := next((o.output for o in outcomes if not o.status), None)):
         with formats.open_path(stack) as matrix:
             say(f"{stack} has shape {matrix.shape}; {ids_path(stack).name} names its rows.")

@@ -1,6 +1,8 @@
-"""`poolq status`."""
+"""`poolq status`, `metrics` and `health`, which look at a fleet."""
 
 import json
+import signal
+import socket
 import sys
 import time
 
@@ -9,18 +11,14 @@ import msgspec
 
 from poolq.cli import options
 from poolq.cli.display.status_text import View, sections
-from poolq.collect.outcome_reader import Feed
+from poolq.cli.display.terminal import say
+from poolq.client import connect
 from poolq.job import PENDING, parse_id
-from poolq.monitor.batch_status import Survey
-from poolq_shared.ledger import batches, overview
-from poolq_shared.ledger.address import resolve_url
-from poolq_shared.ledger.connection import Server
-from poolq_shared.ledger.fleet import live_workers
+from poolq.monitor.batch_status import Monitor
+from poolq_shared.errors import GeneralError, NotFound
 from poolq_shared.status import StatusCode
 
 _WATCH_SECONDS = 1.0
-_FINISHED_SHOWN = 10
-_WORKER_FIELDS = ("name", "device", "pid", "slots", "busy", "memory", "allow")
 
 
 @click.command()
@@ -30,11 +28,9 @@ _WORKER_FIELDS = ("name", "device", "pid", "slots", "busy", "memory", "allow")
 @options.json_option
 def status(id: str | None, watch: bool, redis: str | None, as_json: bool) -> None:
     """Show the workers, the queues and the batches; or one batch or job."""
-    server = Server(resolve_url(redis))
-    server.info()
-    survey = Survey(server)
+    monitor = Monitor(redis)
     while True:
-        view = _fleet(server, survey) if id is None else _one(server, survey, id)
+        view = monitor.fleet() if id is None else _one(monitor, id)
         if watch and not as_json and sys.stdout.isatty():
             click.clear()
         text = _as_json(view) if as_json else "\n\n".join(sections(view))
@@ -44,45 +40,13 @@ def status(id: str | None, watch: bool, redis: str | None, as_json: bool) -> Non
         time.sleep(_WATCH_SECONDS)
 
 
-def _fleet(server: Server, survey: Survey) -> View:
-    workers, load = live_workers(server), overview.load_of(server)
-    devices = [
-        {
-            "device": device,
-            "workers": len(own := [worker for worker in workers if worker.device == device]),
-            "slots": sum(worker.slots for worker in own),
-            "busy": sum(worker.busy for worker in own),
-        }
-        for device in sorted({worker.device for worker in workers})
-    ]
-    return {
-        "workers": [{name: getattr(each, name) for name in _WORKER_FIELDS} for each in workers],
-        "devices": devices,
-        "queues": [queue._asdict() for queue in load.queues],
-        "requests": {"unfinished": load.unfinished, "running": load.running},
-        "batches_unfinished": overview.count_unfinished(server),
-        "room_bytes": load.room,
-        "batches": [survey.with_failures(each) for each in survey.all(_FINISHED_SHOWN)],
-    }
-
-
-def _one(server: Server, survey: Survey, id: str) -> View:
+def _one(monitor: Monitor, id: str) -> View:
     batch, index = parse_id(id)
-    view: View = {"batches": [survey.with_failures(survey.look_up(batch, index, id))]}
+    view: View = {"batches": [monitor.with_failures(monitor.look_up(batch, index, id))]}
     if index is not None:
-        view["job"] = {"id": id, **_job(Feed(server, batch), index)}
+        job = monitor.job(batch, index)
+        view["job"] = {"id": id, "status": job.status.name, "message": job.message}
     return view
-
-
-def _job(feed: Feed, index: int) -> dict[str, str]:
-    """Looks without collecting anything."""
-    if reason := batches.pending_reason(feed.server, feed.batch, index):
-        return {"status": reason.status.name, "message": reason.message}
-    while index not in feed.records:
-        if not feed.refresh():
-            raise batches.unknown(f"the outcome of job {index}")
-    result, _ = feed.records[index]
-    return {"status": result.status.name, "message": result.message}
 
 
 def _is_over(view: View) -> bool:
@@ -96,3 +60,38 @@ def _as_json(view: View) -> str:
     for batch in plain["batches"]:
         del batch["progress"]  # It only moves a progress bar.
     return json.dumps(plain)
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=9808, show_default=True, help="0 picks one."
+)
+@options.redis_option
+def metrics(host: str, port: int, redis: str | None) -> None:
+    """Serve the whole fleet's Prometheus metrics, until SIGTERM or Ctrl-C."""
+    from poolq.monitor.metrics import serve
+
+    stops = {signal.SIGTERM, signal.SIGINT}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    try:
+        port = serve(redis, host, port)
+    except (OSError, UnicodeError) as error:
+        raise GeneralError(f"cannot listen on {host}:{port}: {error}") from error
+    say(f"Serving http://{host}:{port}/metrics")
+    signal.sigwait(stops)
+
+
+@click.command()
+@click.option("--pid", type=int, help="That of the worker, where a host runs several.")
+@options.redis_option
+def health(pid: int | None, redis: str | None) -> None:
+    """Exit 0 if a worker of this host is live: Redis has heard from it within its lease."""
+    host = socket.gethostname()
+    with connect(redis) as client:
+        here = [worker for worker in client.workers() if worker.name.endswith(f"@{host}")]
+    names = [worker.name for worker in here if pid in (None, worker.pid)]
+    if not names:
+        which = "no worker" if pid is None else f"no worker with pid {pid}"
+        raise NotFound(f"{which} on {host} is live; see its log")
+    print(*names, sep="\n")

@@ -1,16 +1,25 @@
-"""`poolq worker`."""
+"""`poolq worker`, and `poolq devices`, which lists what one can run on."""
 
+import json
 import os
 from typing import Any
 
 import click
 
 from poolq.cli import options
-from poolq_shared.config.devices import parse_device
-from poolq_shared.config.worker_settings import WORKER_COMMAND, WorkerSettings
+from poolq.cli.display.terminal import human_bytes, say, table
+from poolq_shared.config.devices import CUPY_FIX, parse_device
+from poolq_shared.config.worker_settings import (
+    DEFAULT_LEASE,
+    URL_VARIABLE,
+    WORKER_COMMAND,
+    WorkerSettings,
+    resolve_url,
+)
+from poolq_shared.host.cores import cpu_name, usable_cores
+from poolq_shared.host.gpus import list_gpus
 from poolq_shared.host.memory import parse_bytes
-from poolq_shared.ledger.address import URL_VARIABLE, resolve_url
-from poolq_shared.ledger.fleet import DEFAULT_LEASE
+from poolq_shared.host.selection import has_cupy
 
 
 @click.command()
@@ -71,3 +80,19 @@ def worker(redis: str | None, memory: int | None, **flags: Any) -> None:
     # The worker replaces this process, so signals reach it and no password stays in its arguments.
     environment = {**os.environ, URL_VARIABLE: resolve_url(redis), **settings.to_environment()}
     os.execve(WORKER_COMMAND[0], WORKER_COMMAND, environment)
+
+
+@click.command()
+@options.json_option
+def devices(as_json: bool) -> None:
+    """List this host's devices, by the names that `poolq worker -d` takes."""
+    name, cores, gpus, usable = cpu_name(), usable_cores(), list_gpus(), has_cupy()
+    if as_json:
+        cpu = {"device": "CPU", "name": name, "cores": cores, "usable": True}
+        rest = ({"device": f"GPU.{gpu.number}", **gpu._asdict(), "usable": usable} for gpu in gpus)
+        print(json.dumps([cpu, *rest]))
+        return
+    rows = [(f"GPU.{gpu.number}", gpu.name, human_bytes(gpu.memory), gpu.uuid) for gpu in gpus]
+    print(table(("Device", "Name", "Size", "UUID"), [("CPU", name, f"{cores} cores", ""), *rows]))
+    if gpus and not usable:
+        say(f"The GPUs need CuPy; {CUPY_FIX}")

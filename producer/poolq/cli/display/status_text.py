@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from poolq.cli.display.terminal import human_bytes, human_seconds, printable, table
-from poolq.monitor.batch_status import Standing
+from poolq.monitor.batch_status import BatchStatus
 from poolq_shared.config.routing import start_a_worker
 
 _BATCHES_SHOWN = 30
@@ -58,7 +58,7 @@ def _fleet_sections(view: View) -> Iterator[str]:
     yield f"{counts}; {human_bytes(view['room_bytes'])} reserved in Redis"
 
 
-def _batch_row(batch: Standing) -> tuple[object, ...]:
+def _batch_row(batch: BatchStatus) -> tuple[object, ...]:
     return (
         batch.batch,
         batch.state,
@@ -75,7 +75,7 @@ def _batch_row(batch: Standing) -> tuple[object, ...]:
     )
 
 
-def _remarks(batch: Standing) -> Iterator[str]:
+def _remarks(batch: BatchStatus) -> Iterator[str]:
     if batch.unserved:
         yield f"{batch.batch} is waiting: {batch.unserved}"
     if batch.uncollected and batch.state == "finished":

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from poolq.cli.display.terminal import printable, say, table
 from poolq.monitor.batch_status import cause_of
 from poolq.outcome import Outcome
-from poolq_shared.jobs.recipe import UP_TO_DATE
+from poolq_shared.outputs.records import UP_TO_DATE
 from poolq_shared.profile import Stage
 from poolq_shared.status import StatusCode
 

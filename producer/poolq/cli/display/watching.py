@@ -1,25 +1,24 @@
-"""Tells how a batch stands while a command waits for it."""
+"""What a command says while its jobs are submitted and run."""
 
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from poolq.cli.display.terminal import say
-from poolq.monitor.batch_status import Survey
+from poolq.monitor.batch_status import Monitor
 from poolq.progress import Advance, progress_bar
-from poolq_shared.errors import PoolqError
-from poolq_shared.ledger.connection import Server, outages_until
+from poolq_shared.jobs.prepare import PreparedJob
 
 _LOOK_SECONDS = 0.5
 
 
 @contextmanager
-def watching(server: Server, batch: str, total: int) -> Iterator[None]:
+def watching(monitor: Monitor, batch: str, total: int) -> Iterator[None]:
     """Looks from a thread, since the command may be held up in a file or in a wait for room."""
     done = threading.Event()
     with progress_bar(total, shown=sys.stderr.isatty()) as advance:
-        thread = threading.Thread(target=_watch, args=(server, batch, advance, done), daemon=True)
+        thread = threading.Thread(target=_watch, args=(monitor, batch, advance, done), daemon=True)
         thread.start()
         try:
             yield
@@ -28,14 +27,35 @@ def watching(server: Server, batch: str, total: int) -> Iterator[None]:
             done.set()
 
 
-def _watch(server: Server, batch: str, advance: Advance, done: threading.Event) -> None:
-    survey, said = Survey(server), None
+def _watch(monitor: Monitor, batch: str, advance: Advance, done: threading.Event) -> None:
+    said = None
     while not done.wait(_LOOK_SECONDS):
-        with suppress(PoolqError), outages_until(0):  # The command reports an outage itself.
-            if (standing := survey.of(batch)) is None or done.is_set():
-                continue
-            tiles = f"({standing.tiles_finished}/{standing.tiles} tiles)" if standing.tiles else ""
-            advance(standing.progress, tiles)
-            if standing.unserved and standing.unserved != said:
-                say(f"Batch {batch} is waiting: {standing.unserved}")
-            said = standing.unserved
+        if (status := monitor.glance(batch)) is None or done.is_set():
+            continue
+        tiles = f"({status.tiles_finished}/{status.tiles} tiles)" if status.tiles else ""
+        advance(status.progress, tiles)
+        if status.unserved and status.unserved != said:
+            say(f"Batch {batch} is waiting: {status.unserved}")
+        said = status.unserved
+
+
+class FloorNotice:
+    """Says once that windows stop short of an edge which ceil mode would reach."""
+
+    def __init__(self) -> None:
+        self._said = False
+
+    def __call__(self, job: PreparedJob) -> None:
+        pooling = job.pooling
+        if self._said or pooling.ceil_mode or pooling.output_size or isinstance(pooling.pad, str):
+            return
+        plan = job.plans[0]
+        dropped = {
+            f"axis {plan.layout[at] if plan.layout else at}": axis.size - axis.reach(0, axis.out)[1]
+            for at, axis in plan.axes.items()
+            if axis.bounds(axis.out, axis.out + 1)[0] < axis.size
+        }
+        if edges := ", ".join(f"{count} on {name}" for name, count in dropped.items() if count):
+            name = job.arguments.x
+            say(f"{name}: floor mode drops edge elements ({edges}); --ceil-mode keeps them.")
+            self._said = True

@@ -1,4 +1,4 @@
-"""Turns the rows of a manifest into orders. docs/manifests.md gives the rules."""
+"""Turns the rows of a manifest into jobs. docs/manifests.md gives the rules."""
 
 import os
 from dataclasses import fields
@@ -8,24 +8,24 @@ from typing import Any
 from poolq.cli import options
 from poolq.cli.display.terminal import say
 from poolq.cli.manifest import columns, sheet
-from poolq_shared.checks import whole
+from poolq_shared.checks import whole_number
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import ParameterMismatch
-from poolq_shared.jobs.arguments import Order
+from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.pooling.pooling import DEFAULT_P, MODES, SELECTIONS, Pooling
 
 _SETTINGS = {field.name for kind in (Pooling, ModelConfig) for field in fields(kind)}
 _SLIDING = ("kernel", "stride", "pad", "dilation", "ceil_mode")
 
 
-def read(path: Path, flags: dict[str, Any], like: Order) -> list[Order]:
-    """An order for each row. `flags` and `like` give what a row leaves blank.
+def read(path: Path, flags: dict[str, Any], like: Arguments) -> list[Arguments]:
+    """A job for each row. `flags` and `like` give what a row leaves blank.
 
     No input is opened, so a missing one fails later, and alone.
     """
     options.config_from(flags)  # A wrong flag is no row's fault.
     folder = path.absolute().parent if os.path.isfile(path) else Path.cwd()
-    orders: list[Order] = []
+    jobs: list[Arguments] = []
     unused: dict[str, None] = {}
     settled: dict[str, tuple[Pooling, ModelConfig]] = {}  # Many rows share a few settings.
     for row in sheet.rows(path):
@@ -44,22 +44,22 @@ def read(path: Path, flags: dict[str, Any], like: Order) -> list[Order]:
             if (spelling := repr(settings)) not in settled:
                 settled[spelling] = _settle(settings, flags)
             pooling, config = settled[spelling]
-            orders.append(
+            jobs.append(
                 like._replace(
                     x=_locate(folder, values["input"]),
                     out=_locate(folder, values["output"]) if "output" in values else None,
                     pooling=pooling,
                     config=config,
                     key=values.get("key", like.key),
-                    levels=whole("levels", values.get("levels", like.levels), 0),
+                    levels=whole_number("levels", values.get("levels", like.levels), 0),
                     name=values.get("id"),
                 )
             )
-    if not orders:
+    if not jobs:
         raise ParameterMismatch(f"{path} lists no input; add a row for each file")
     if names := [name for name in unused if name and name not in columns.OUTCOMES]:
         say(f"{path}: these columns are not poolq's, and are ignored: {', '.join(names):.500}")
-    return orders
+    return jobs
 
 
 def _settle(row: dict[str, Any], flags: dict[str, Any]) -> tuple[Pooling, ModelConfig]:

@@ -11,11 +11,12 @@ from typing import Any, TextIO
 
 from poolq.cli.display.terminal import printable
 from poolq.cli.manifest import columns, sheet
-from poolq.cli.manifest.cells import protect
+from poolq.cli.manifest.sheet import protect
 from poolq.outcome import Outcome
 from poolq_shared.config.model_config import ModelConfig, config_to_dict
 from poolq_shared.errors import GeneralError, PoolqError, Unsupported
-from poolq_shared.jobs.arguments import Order, path_of
+from poolq_shared.jobs.arguments import Arguments, path_of
+from poolq_shared.outputs import records
 from poolq_shared.pooling.pooling import pooling_to_dict
 
 # A spreadsheet rounds longer numbers.
@@ -40,17 +41,17 @@ def check(path: Path, *, overwrite: bool) -> None:
 
 def write(
     path: Path,
-    orders: Sequence[Order],
+    jobs: Sequence[Arguments],
     outcomes: Sequence[Outcome],
     config: ModelConfig,
     *,
     stacked: bool,
 ) -> None:
-    """Writes a row for each order and its outcome. The file appears whole or not at all."""
-    rows = [_row(*job, config, stacked) for job in zip(orders, outcomes, strict=True)]
+    """Writes a row for each job and its outcome. The file appears whole or not at all."""
+    rows = [_row(*job, config, stacked) for job in zip(jobs, outcomes, strict=True)]
     draft = path.with_name(f".poolq-{secrets.token_hex(8)}.partial")
     as_json = path.suffix.lower() == ".jsonl"
-    try:
+    with records.writing(path):
         draft.parent.mkdir(parents=True, exist_ok=True)
         try:
             # Without a byte order mark, Excel misreads accents.
@@ -59,8 +60,6 @@ def write(
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise GeneralError(f"{path} cannot be written: {error.strerror or error}") from error
 
 
 def _is_report(path: Path) -> bool:
@@ -71,21 +70,23 @@ def _is_report(path: Path) -> bool:
     return first is not None and set(columns.OUTCOMES) <= set(first.names)
 
 
-def _row(order: Order, outcome: Outcome, config: ModelConfig, stacked: bool) -> dict[str, Any]:
-    source, out = path_of(order.x), None if stacked else path_of(order.out)
+def _row(
+    arguments: Arguments, outcome: Outcome, config: ModelConfig, stacked: bool
+) -> dict[str, Any]:
+    source, out = path_of(arguments.x), None if stacked else path_of(arguments.out)
     return {
         "input": source and str(source),
         "output": out and str(out),
-        "id": os.fsdecode(order.row.id) if order.row else order.name,
+        "id": os.fsdecode(arguments.row.id) if arguments.row else arguments.name,
         "status": outcome.status.name,
         "message": outcome.message,
         "worker": outcome.worker,
         "ran_on": outcome.device,
         "attempts": outcome.attempts,
-        "key": order.key,
-        "levels": order.levels,
-        **pooling_to_dict(order.pooling),
-        **config_to_dict(order.config or config),
+        "key": arguments.key,
+        "levels": arguments.levels,
+        **pooling_to_dict(arguments.pooling),
+        **config_to_dict(arguments.config or config),
     }
 
 

@@ -1,16 +1,15 @@
-"""Splits a CSV or JSON Lines file into rows of named cells."""
+"""Splits a CSV or JSON Lines file into rows of named cells, and keeps text from spreadsheets."""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from poolq.cli.manifest.cells import reveal
 from poolq.cli.manifest.columns import field_of
 from poolq_shared.errors import NetworkNotRead, NotFound, PoolqError
 
@@ -22,7 +21,7 @@ _LIST_ITEM = re.compile(r"[\d:]+|(\w+:)?[CG]PU[\d.:()]*", re.IGNORECASE)
 _FILE_NAME = re.compile(r".+\.[a-z]\w{1,3}", re.IGNORECASE)
 
 
-class Row(NamedTuple):
+class SheetLine(NamedTuple):
     line: int
     names: tuple[str, ...]
     cells: Sequence[Any]
@@ -42,7 +41,7 @@ def at_line(path: Path, line: int) -> Iterator[None]:
         raise type(error)(f"{path}, line {line}: {error.message}") from error
 
 
-def rows(path: Path) -> Iterator[Row]:
+def rows(path: Path) -> Iterator[SheetLine]:
     """The rows that are not blank."""
     lines = list(io.StringIO(_text(path), newline=""))
     first = next((line.strip() for line in lines if line.strip()), "")
@@ -69,7 +68,7 @@ def _text(path: Path) -> str:
         ) from None
 
 
-def _json_rows(path: Path, lines: list[str]) -> Iterator[Row]:
+def _json_rows(path: Path, lines: list[str]) -> Iterator[SheetLine]:
     # msgspec refuses the lone surrogates that stand for a name's undecodable bytes.
     decode = json.JSONDecoder(object_pairs_hook=_Object).decode
     for number, line in enumerate(lines, 1):
@@ -86,7 +85,7 @@ def _json_rows(path: Path, lines: list[str]) -> Iterator[Row]:
             )
         if pairs := list(_flattened(found)):
             names, cells = zip(*pairs, strict=True)
-            yield Row(number, names, cells, number)
+            yield SheetLine(number, names, cells, number)
 
 
 def _flattened(pairs: _Object) -> Iterator[tuple[str, Any]]:
@@ -97,7 +96,7 @@ def _flattened(pairs: _Object) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _csv_rows(path: Path, lines: list[str]) -> Iterator[Row]:
+def _csv_rows(path: Path, lines: list[str]) -> Iterator[SheetLine]:
     start, delimiter = _find_header(path, lines)
     # Strict reading finds a quote left open, which would swallow rows. It would also refuse a
     # space after a closing quote, so it is done apart.
@@ -117,7 +116,7 @@ def _csv_rows(path: Path, lines: list[str]) -> Iterator[Row]:
                 f'value that holds {delimiter!r}, as in "2,2,2"'
             )
         cells = (cells + [""] * len(names))[: len(names)]
-        yield Row(number, names, cells, start + 1, semicolons=delimiter == ";")
+        yield SheetLine(number, names, cells, start + 1, semicolons=delimiter == ";")
 
 
 def _may_be_split(cells: list[str]) -> bool:
@@ -174,3 +173,31 @@ def _as_header(line: str) -> tuple[str, list[str | None]] | None:
 def _cells(line: str, delimiter: str) -> list[str]:
     part = line[: csv.field_size_limit()]
     return list(map(reveal, next(csv.reader([part], delimiter=delimiter, skipinitialspace=True))))
+
+
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_CONVERTED = re.compile(
+    rf"[=+\-@#].*|true|false|{_MONTH}[\W\d]+|[^\w/]*\d(?:[\W\d]|[eT]|[ap]m|{_MONTH})*+",
+    re.IGNORECASE,
+)
+
+
+def protect(text: str) -> str:
+    """The cell that holds `text`, so that a spreadsheet leaves it alone.
+
+    An apostrophe goes before what would become a formula, number or date. Text that editors trim
+    or cannot hold follows its apostrophe as a JSON string.
+    """
+    if not text.isprintable() or text != text.strip() or text.startswith("'"):
+        escaped = (c if c.isprintable() and c not in '"\\' else json.dumps(c)[1:-1] for c in text)
+        return f'\'"{"".join(escaped)}"'
+    return f"'{text}" if _CONVERTED.fullmatch(text) else text
+
+
+def reveal(cell: str) -> str:
+    """The text in a cell. An apostrophe that `protect` would not have added is part of it."""
+    cell = cell.strip()
+    if cell.startswith("'\""):
+        with suppress(ValueError):
+            return str(json.loads(cell[1:]))
+    return cell[1:] if cell.startswith("'") and _CONVERTED.fullmatch(cell[1:]) else cell

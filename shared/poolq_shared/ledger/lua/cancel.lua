@@ -5,7 +5,7 @@ local batch, index, token = ARGV[1], ARGV[2], ARGV[3]
 
 if index ~= '' then
   -- The token lets a caller that repeats this script, having lost the reply, learn that it won.
-  local receipt = key('cancelled', token)
+  local receipt = keys.cancelled(token)
   local request = request_of_job(batch, index)
   if not request then return call('EXISTS', receipt) end
   local left = {}
@@ -17,8 +17,8 @@ if index ~= '' then
 end
 
 -- A producer that is still adding jobs is told to stop.
-if call('HEXISTS', key('batch', batch), 'growing') == 1 then
-  call('HSET', key('batch', batch), 'stopped', 1)
+if call('HEXISTS', keys.batch(batch), 'growing') == 1 then
+  call('HSET', keys.batch(batch), 'stopped', 1)
 end
 local count = 0
 for i = 4, #ARGV do

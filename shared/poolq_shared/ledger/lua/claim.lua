@@ -13,8 +13,8 @@ if request.state == 'queued' then
     state = 'running', token = token, delivery = delivery, worker = worker, device = device,
     started = request.resumed and request.started or TIMESTAMP, attempts = request.attempts + 1,
   })
-  call('ZADD', LEASES, NOW + lease, id)
-  call('HSETNX', key('batch', request.batch), 'started', TIMESTAMP)
+  call('ZADD', keys.leases, NOW + lease, id)
+  call('HSETNX', keys.batch(request.batch), 'started', TIMESTAMP)
 elseif request.token ~= token then
   return false
 end

@@ -5,9 +5,9 @@
 local id, token, jobs, report = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local count, failed, passed = tonumber(ARGV[5]), ARGV[6], ARGV[7]
 local stored, bytes, tally = tonumber(ARGV[8]), tonumber(ARGV[9]), ARGV[10]
-local outputs = outputs_of(id, token)
+local outputs = keys.outputs(id, token)
 
-if call('HEXISTS', ROOM, outputs) == 1 then
+if call('HEXISTS', keys.room, outputs) == 1 then
   call('PEXPIRE', outputs, RETENTION_MS)
   return {'committed'}
 end
@@ -42,7 +42,7 @@ end
 if passed == '' then
   close_request(request)
 else
-  call('ZREM', LEASES, id)
+  call('ZREM', keys.leases, id)
   update(request, {jobs = passed, token = '', routes = table.concat(later_routes(request), ' ')})
   run_again(request)
 end

@@ -7,10 +7,10 @@ local SAMPLE = 8
 local MOST_TILED = 100
 
 local function unserved(batch)
-  local open = key('batch', batch, 'open')
+  local open = keys.open_requests(batch)
   for _, ids in ipairs({call('ZRANGE', open, 0, SAMPLE), call('ZRANGE', open, -SAMPLE, -1)}) do
     for _, id in ipairs(ids) do
-      local state, routes = unpack(call('HMGET', key('request', id), 'state', 'routes'))
+      local state, routes = unpack(call('HMGET', keys.request(id), 'state', 'routes'))
       if routes and state ~= 'running' and not first_served(words(routes)) then return routes end
     end
   end
@@ -18,21 +18,21 @@ local function unserved(batch)
 end
 
 local function record(batch)
-  return {batch, call('HGETALL', key('batch', batch)), unserved(batch)}
+  return {batch, call('HGETALL', keys.batch(batch)), unserved(batch)}
 end
 
 -- A producer records a job after its tiles; or, if that goes wrong, its failure.
 local function is_unfinished(batch, tiles)
-  local parent = call('HGET', key('batch', tiles), 'parent')
+  local parent = call('HGET', keys.batch(tiles), 'parent')
   if not parent then return false end
-  local is_recorded = tonumber(string.match(parent, ':(%d+)')) < number_in(key('batch', batch), 'size')
-  return not is_recorded or call('EXISTS', key('request', parent)) == 1
+  local is_recorded = tonumber(string.match(parent, ':(%d+)')) < number_in(keys.batch(batch), 'size')
+  return not is_recorded or call('EXISTS', keys.request(parent)) == 1
 end
 
 local found = {TIMESTAMP}
 for _, batch in ipairs(ARGV) do
   local records = {record(batch)}
-  for _, tiles in ipairs(call('SRANDMEMBER', tiled_in(batch), MOST_TILED)) do
+  for _, tiles in ipairs(call('SRANDMEMBER', keys.tiled(batch), MOST_TILED)) do
     if is_unfinished(batch, tiles) then records[#records + 1] = record(tiles) end
   end
   found[#found + 1] = records

@@ -5,7 +5,7 @@
 local store, jobs, batch = ARGV[1], words(ARGV[2]), ARGV[3]
 
 if batch then
-  local written = key('batch', batch, 'written')
+  local written = keys.written(batch)
   for _, job in ipairs(jobs) do call('SETBIT', written, job, 1) end
   call('PEXPIRE', written, RETENTION_MS)
 end

@@ -7,10 +7,10 @@ local first, count, stored = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV
 local settled, refused, report = tonumber(ARGV[5]), tonumber(ARGV[6]), ARGV[7]
 local parked, growing = ARGV[8] == '1', ARGV[9] == '1'
 local tally = ARGV[10]
-local batch, inputs = key('batch', fields.batch), fields.inputs
+local batch, inputs = keys.batch(fields.batch), fields.inputs
 
 local size = number_in(batch, 'size')
-local reserved = call('HEXISTS', ROOM, inputs) == 1
+local reserved = call('HEXISTS', keys.room, inputs) == 1
 if not reserved then call('UNLINK', inputs) end
 if first ~= size then return first < size and 'recorded' or 'lost' end
 if size > 0 and call('HEXISTS', batch, 'stopped') == 1 then
@@ -19,7 +19,7 @@ if size > 0 and call('HEXISTS', batch, 'stopped') == 1 then
 end
 if not reserved or call('HLEN', inputs) ~= stored then return 'incomplete' end
 
-call('ZREM', EXPIRIES, inputs)
+call('ZREM', keys.expiries, inputs)
 call('HSET', batch, 'format', FORMAT, 'size', first + count)
 call('HSETNX', batch, 'created', TIMESTAMP)
 fields.format, fields.sequence = FORMAT, ''

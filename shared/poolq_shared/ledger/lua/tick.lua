@@ -5,16 +5,16 @@ local MOST_EXPIRIES = 10
 -- A pack that has lost this many workers may be what kills them.
 local EXPIRIES_TO_SPLIT = 3
 
-local lease = tonumber(call('HGET', STATE, 'lease')) or tonumber(ARGV[1])
-local last = number_in(STATE, 'tick')
+local lease = tonumber(call('HGET', keys.state, 'lease')) or tonumber(ARGV[1])
+local last = number_in(keys.state, 'tick')
 if NOW >= last and NOW - last < lease / 10 then return end
-call('HSET', STATE, 'tick', NOW)
+call('HSET', keys.state, 'tick', NOW)
 
 -- No tick from workers that were alive means that Redis was away, and that they could not renew.
 if last > 0 and NOW - last > lease / 2 and served_until('ANY') > last + lease / 2 then
-  call('HSET', STATE, 'paused', NOW + lease)
+  call('HSET', keys.state, 'paused', NOW + lease)
 end
-if NOW < number_in(STATE, 'paused') then return end
+if NOW < number_in(keys.state, 'paused') then return end
 
 local function each_request(ids, index, remove, action)
   for _, id in ipairs(ids) do
@@ -40,7 +40,7 @@ local function time_out(request)
   local served = request.state == 'running' and NOW or 0
   for _, route in ipairs(words(request.routes)) do served = math.max(served, served_until(route)) end
   local deadline = served + request.queue_timeout * 1000
-  if deadline > NOW then return call('ZADD', TIMEOUTS, deadline, request.id) end
+  if deadline > NOW then return call('ZADD', keys.timeouts, deadline, request.id) end
   fail(request, NETWORK_NOT_LOADED, 'no worker served ' .. request.routes ..
     ' within the queue_timeout of ' .. request.queue_timeout .. ' s; start one with: ' ..
     'poolq worker -d ' .. string.gsub(words(request.routes)[1], '^ANY$', 'CPU'))
@@ -67,14 +67,14 @@ end
 
 -- A request older than the queue's next message has been popped. Unclaimed for a lease, it is lost.
 local function repair(queue)
-  local waiting, messages, movable = key('waiting', queue), key('queue', queue), key('movable', queue)
+  local waiting, messages, movable = keys.waiting(queue), keys.queue(queue), keys.movable(queue)
   if served_until(string.match(queue, '^[^:]+')) <= NOW then
     each_request(call('SRANDMEMBER', movable, TICK_LIMIT), movable, 'SREM', move_to_live_route)
   end
   local oldest = tonumber(call('ZRANGE', waiting, 0, 0, 'WITHSCORES')[2])
   if not oldest then
     call('UNLINK', messages)
-    return call('SREM', QUEUES, queue)
+    return call('SREM', keys.queues, queue)
   end
   local upto = '(' .. next_sequence(messages, oldest)
   local popped = call('ZREVRANGEBYSCORE', waiting, upto, '-inf', 'LIMIT', 0, TICK_LIMIT)
@@ -88,7 +88,7 @@ local function repair(queue)
   end)
 end
 
-each_request(due(LEASES), LEASES, 'ZREM', reclaim)
-each_request(due(TIMEOUTS), TIMEOUTS, 'ZREM', time_out)
-for _, queue in ipairs(call('SMEMBERS', QUEUES)) do repair(queue) end
-for _, store in ipairs(due(EXPIRIES)) do drop_store(store) end
+each_request(due(keys.leases), keys.leases, 'ZREM', reclaim)
+each_request(due(keys.timeouts), keys.timeouts, 'ZREM', time_out)
+for _, queue in ipairs(call('SMEMBERS', keys.queues)) do repair(queue) end
+for _, store in ipairs(due(keys.expiries)) do drop_store(store) end

@@ -2,7 +2,7 @@
 -- The descriptions of the live workers.
 
 local descriptions = {}
-for _, worker in ipairs(call('ZRANGEBYSCORE', key('serving', 'ANY'), '(' .. NOW, '+inf')) do
-  descriptions[#descriptions + 1] = call('HGET', key('workers'), worker) or nil
+for _, worker in ipairs(call('ZRANGEBYSCORE', keys.serving('ANY'), '(' .. NOW, '+inf')) do
+  descriptions[#descriptions + 1] = call('HGET', keys.workers, worker) or nil
 end
 return descriptions

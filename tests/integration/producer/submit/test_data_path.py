@@ -13,7 +13,7 @@ import pytest
 
 import poolq
 from poolq import Pooling, StatusCode
-from poolq_shared.host import shared_memory as segments
+from poolq_shared.host import shared_memory
 from tests.marks import BUG, FAULTY, MAX2, SLEEP, assert_max2, marked, plain
 from tests.processes import wait_until
 
@@ -31,7 +31,7 @@ def local(request):
 
 
 def folder_of(client):
-    return segments.ROOT / client._session.arena.folder
+    return shared_memory.ROOT / client._session.shm_pool.folder
 
 
 def large(seed, code=0, seconds=0):
@@ -84,7 +84,7 @@ def test_a_segment_that_a_lost_attempt_touched_is_never_reused(local):
     x = large(0, SLEEP, 0.5)
     job = local.submit(x, MAX2)
     (segment,) = (
-        name for name, batch in local._session.arena.lent_now().items() if batch in job.id
+        name for name, batch in local._session.shm_pool.lent_now().items() if batch in job.id
     )
     wait_until(lambda: job.status() == StatusCode.RESULT_NOT_READY)
     for child in psutil.Process(local.workers()[0].pid).children():
@@ -92,7 +92,7 @@ def test_a_segment_that_a_lost_attempt_touched_is_never_reused(local):
             child.send_signal(signal.SIGKILL)
     assert_max2([job.result(60)], [x])
     assert job.outcome().attempts == 2
-    assert not (segments.ROOT / segment).exists()
+    assert not (shared_memory.ROOT / segment).exists()
 
 
 def test_a_failed_job_keeps_its_segment_for_a_retry(local):
@@ -103,7 +103,7 @@ def test_a_failed_job_keeps_its_segment_for_a_retry(local):
 
 
 def test_redis_carries_the_data_where_there_is_no_shared_memory(local, monkeypatch):
-    monkeypatch.setattr(local._session.arena, "folder", "poolq-missing")
+    monkeypatch.setattr(local._session.shm_pool, "folder", "poolq-missing")
     x = plain(0, (3, 3, 600, 600))
     outcome = local.submit(x, MAX2).outcome(60)
     assert outcome.profile["load"].exec_type == "redis"

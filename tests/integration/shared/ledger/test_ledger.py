@@ -8,7 +8,8 @@ from poolq import ModelConfig, StatusCode
 from poolq_shared.ledger import attempts
 from poolq_shared.ledger import fleet as ledger_fleet
 from poolq_shared.ledger.connection import Server
-from poolq_shared.wire.messages import Result, describe
+from poolq_shared.wire.messages import Result
+from poolq_shared.wire.tensors import describe
 from tests.marks import MAX2, assert_max2, max2, plain
 from tests.processes import wait_until
 

@@ -6,7 +6,7 @@ import pytest
 import poolq
 from poolq import ModelConfig, StatusCode
 from poolq_shared import formats
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import Metadata
 from tests.marks import FAULTY, MAX2, SLEEP, assert_max2, marked, plain
 from tests.processes import cli, wait_until
 
@@ -74,7 +74,7 @@ def test_a_name_that_is_too_long_prints_no_traceback(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".h5", ".tif"])
 def test_workers_read_and_write_the_extra_formats(tmp_path, suffix):
-    formats.write_as(tmp_path / f"x{suffix}", tmp_path / f"x{suffix}", [plain()], Meaning("HW"))
+    formats.write_as(tmp_path / f"x{suffix}", tmp_path / f"x{suffix}", [plain()], Metadata("HW"))
     done = cli(
         "run", f"x{suffix}", "-o", "out/", "--mode=max", "--kernel=2", "-d", "CPU", cwd=tmp_path
     )

@@ -6,7 +6,7 @@ import pytest
 import poolq
 from poolq import StatusCode
 from poolq_shared.arrays.boxes import slices
-from poolq_shared.outputs import records as outputs
+from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.wire.messages import FORMAT
@@ -49,7 +49,7 @@ def test_a_batch_of_a_newer_format_is_not_implemented(fleet):
 @pytest.mark.parametrize("version", folder_sample.VERSIONS)
 def test_outputs_stay_poolqs_and_unfinished_ones_carry_on(version, tmp_path):
     folder_sample.restore(version, tmp_path)
-    assert outputs.is_current(folder_sample.target(tmp_path / "done.npy", "a"))
+    assert records.is_current(folder_sample.target(tmp_path / "done.npy", "a"))
 
     assembly = DiskAssembly.find(folder_sample.target(tmp_path / "tiled.npy", "b"))
     (last,) = assembly.pending()

@@ -101,10 +101,10 @@ def test_sigterm_finishes_what_started_takes_nothing_new_and_exits_0(fleet):
     worker = start(fleet)
     started = running(fleet, marked(SLEEP, 4))
     later = fleet.client.submit(plain(), MAX2)
-    worker.process.terminate()
+    worker.terminate()
     wait_until(lambda: not fleet.client.workers())
     assert (started.wait(60), started.outcome().attempts) == (StatusCode.OK, 1)
-    assert worker.process.wait(30) == 0
+    assert worker.exit_code(30) == 0
     assert later.status() == StatusCode.INFER_NOT_STARTED
     assert "Traceback" not in worker.log
 

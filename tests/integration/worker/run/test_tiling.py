@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,10 @@ import zarr
 
 import poolq
 from poolq import ModelConfig, Pooling, StatusCode
+from poolq.direct_files import run_direct
 from poolq_shared import formats
+from poolq_shared.jobs import run_tile
+from poolq_shared.jobs.arguments import Arguments
 from tests.marks import BUG, FAULTY, MAX2, OUT_OF_MEMORY_ABOVE, SLEEP, SMALL, max2, plain
 from tests.processes import POOLQ, Fleet, cli, wait_until
 
@@ -83,6 +87,30 @@ def test_each_format_is_read_and_written_in_tiles(small, folder, suffix):
         poolq.pool(VOLUME, HALVE),
         strict=True,
     )
+
+
+def test_workers_a_streaming_producer_and_direct_write_the_same_bytes(small, tmp_path):
+    x = np.random.default_rng(1).standard_normal((21, 130, 150), np.float32)
+    pooling, written = Pooling("average", (3, 3, 3), stride=2), []
+    for folder in (small.data / "routes", tmp_path):
+        folder.mkdir(exist_ok=True)
+        np.save(folder / "x.npy", x)
+        tiles_run(small)
+        written.append(
+            small.client.submit(folder / "x.npy", pooling, out=folder / "y.npy").result(60)
+        )
+        assert len(tiles_run(small)) > 4
+    written.append(tmp_path / "direct.npy")
+    with (
+        mock.patch("poolq.direct_files.request_memory", return_value=10**6),
+        mock.patch.object(run_tile, "run_tile", wraps=run_tile.run_tile) as tiles,
+    ):
+        job = Arguments(tmp_path / "x.npy", pooling, written[-1])
+        config = ModelConfig(device=small.client.workers()[0].device)
+        assert run_direct([job], config, print)[0].status == StatusCode.OK
+    assert tiles.call_count > 4
+    assert len({path.read_bytes() for path in written}) == 1
+    np.testing.assert_allclose(np.load(written[0]), poolq.pool(x, pooling), atol=1e-6)
 
 
 def test_tiles_spread_over_the_fleet_within_max_async_requests(small):

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 
 from poolq import ModelConfig, Pooling, PoolqError, StatusCode
 from poolq.cli import options
-from poolq.cli.manifest import cells, columns, report
+from poolq.cli.manifest import columns, report, sheet
 from poolq.cli.manifest import reader as manifest
 from poolq.outcome import Outcome
-from poolq_shared.jobs.arguments import Order
+from poolq_shared.jobs.arguments import Arguments
 from tests.processes import ROOT
 
 MAX2 = Pooling("max", 2)
-LIKE = Order(None, MAX2)
+LIKE = Arguments(None, MAX2)
 CLEAN = 'input,id,mode,kernel,p,ceil_mode\né a.npy,007,gem,"2,2",2.5,true\nb.npy,,max,3,,\n'
 
 
@@ -57,8 +57,8 @@ def read(tmp_path):
 def test_a_manifest_reads_the_same_however_it_was_saved(read, tmp_path, content):
     gem, config = Pooling("gem", (2, 2), p=2.5, ceil_mode=True), ModelConfig()
     assert read(content) == [
-        Order(tmp_path / "é a.npy", gem, config=config, name="007"),
-        Order(tmp_path / "b.npy", Pooling("max", 3), config=config),
+        Arguments(tmp_path / "é a.npy", gem, config=config, name="007"),
+        Arguments(tmp_path / "b.npy", Pooling("max", 3), config=config),
     ]
 
 
@@ -100,7 +100,7 @@ def test_what_could_be_misread_is_refused_with_its_place(read, content, message)
 
 def test_other_columns_are_named_and_do_not_stop_a_run(read, tmp_path, capsys):
     (order,) = read("input,patient,model,filename,d\na.npy,7,vit,b,64\n", mode="max", kernel=2)
-    assert order == Order(tmp_path / "a.npy", MAX2, config=ModelConfig())
+    assert order == Arguments(tmp_path / "a.npy", MAX2, config=ModelConfig())
     assert capsys.readouterr().err.endswith("ignored: patient, model, filename, d\n")
 
 
@@ -172,7 +172,7 @@ CONFIG = ModelConfig(device="MULTI:GPU.0(4),CPU(2)", num_streams="2,GPU:3", time
 
 def write_report(path, *, stacked=False):
     orders = [
-        Order(
+        Arguments(
             *(Path("/in", name), POOLINGS[i % len(POOLINGS)], Path("/out", name)),
             key=name,
             name=name,
@@ -217,7 +217,7 @@ def test_a_json_report_is_strict_json(tmp_path):
 
 @given(st.text() | st.text("'\"\\=1 ,a\n") | st.binary().map(os.fsdecode))
 def test_any_text_survives_a_cell(text):
-    assert cells.reveal(cells.protect(text).encode().decode()) == text
+    assert sheet.reveal(sheet.protect(text).encode().decode()) == text
 
 
 @pytest.mark.parametrize("name", ["r.csv", "r.jsonl"])

@@ -18,7 +18,7 @@ from poolq_shared import errors, formats
 from poolq_shared.arrays.boxes import cut, slices, whole
 from poolq_shared.arrays.dtypes import DTYPES, SUPPORTED
 from poolq_shared.formats import catalog
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import Metadata
 
 VOLUME = np.random.default_rng(0).integers(0, 2**16, (5, 34, 38), np.uint16)
 
@@ -84,13 +84,13 @@ def test_a_truncated_file_is_not_read(tmp_path, name):
 def test_every_dtype_reads_back_unchanged_or_is_refused(tmp_path, suffix):
     for name in SUPPORTED:
         array = (VOLUME[:3, :5, ::13] % 3).astype(DTYPES[name]).transpose(1, 0, 2)
-        path, draft, meaning = Path(f"y{suffix.upper()}"), tmp_path / name, Meaning("?HW")
+        path, draft, metadata = Path(f"y{suffix.upper()}"), tmp_path / name, Metadata("?HW")
         if name == "bfloat16" and suffix != ".safetensors":
             with pytest.raises(errors.Unsupported, match="bfloat16"):
-                formats.check_output(path, array.shape, [array.dtype], meaning)
+                formats.check_output(path, array.shape, [array.dtype], metadata)
             continue
-        formats.check_output(path, array.shape, [array.dtype], meaning)
-        formats.write_as(draft, path, [array], meaning)
+        formats.check_output(path, array.shape, [array.dtype], metadata)
+        formats.write_as(draft, path, [array], metadata)
         assert_array_equal(formats.load(draft), array, strict=True)
 
 
@@ -98,7 +98,7 @@ def test_every_dtype_reads_back_unchanged_or_is_refused(tmp_path, suffix):
 @pytest.mark.parametrize("shape", [(0, 4), (7,)])
 def test_empty_and_flat_arrays_read_back_with_the_usual_permissions(tmp_path, suffix, shape):
     array, path = np.ones(shape, "f4"), tmp_path / f"y{suffix}"
-    formats.write_as(path, path, [array], Meaning("CW"[-len(shape) :]))
+    formats.write_as(path, path, [array], Metadata("CW"[-len(shape) :]))
     assert_array_equal(formats.load(path), array, strict=True)
     (tmp_path / "usual").touch()
     assert path.stat().st_mode & 0o666 == (tmp_path / "usual").stat().st_mode & 0o666
@@ -107,7 +107,7 @@ def test_empty_and_flat_arrays_read_back_with_the_usual_permissions(tmp_path, su
 @pytest.mark.parametrize("suffix", [".npz", ".h5", ".zarr", ".safetensors"])
 def test_several_arrays_need_a_key_and_the_error_lists_them(tmp_path, suffix):
     path, indices = tmp_path / f"y{suffix}", VOLUME.astype("i8") + 1
-    formats.write_as(path, path, [VOLUME, indices], Meaning("DHW"))
+    formats.write_as(path, path, [VOLUME, indices], Metadata("DHW"))
     assert_array_equal(formats.load(path, "output"), VOLUME, strict=True)
     assert_array_equal(formats.load(path, "indices"), indices, strict=True)
     with pytest.raises(errors.ParameterMismatch, match=r"--key.*(output, indices|indices, output)"):
@@ -120,7 +120,7 @@ def test_several_arrays_need_a_key_and_the_error_lists_them(tmp_path, suffix):
 def test_a_format_of_one_array_refuses_indices(suffix):
     with pytest.raises(errors.Unsupported, match="write"):
         formats.check_output(
-            Path(f"y{suffix}"), (4, 4), [DTYPES["uint8"], DTYPES["int64"]], Meaning("HW")
+            Path(f"y{suffix}"), (4, 4), [DTYPES["uint8"], DTYPES["int64"]], Metadata("HW")
         )
 
 
@@ -177,13 +177,13 @@ def test_names_give_suffixes():
     [("h5py", "hdf5", "y.h5"), ("zarr", "zarr", "y.zarr"), ("imagecodecs", "png", "y.png")],
 )
 def test_a_missing_extra_names_the_install_command(monkeypatch, library, module, name):
-    catalog.module(module)
+    catalog.load(catalog.format_for(Path(name)))
     monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, f"poolq_shared.formats.{module}")
     monkeypatch.setattr(formats, module, getattr(formats, module))
-    monkeypatch.setattr(catalog, "module", catalog.module.__wrapped__)
+    monkeypatch.setattr(catalog, "load", catalog.load.__wrapped__)
     with pytest.raises(errors.Unsupported, match=rf'need {library}.*pip install ".\[formats\]"'):
-        formats.check_output(Path(name), (4, 4, 3), [VOLUME.dtype], Meaning("HWC"))
+        formats.check_output(Path(name), (4, 4, 3), [VOLUME.dtype], Metadata("HWC"))
 
 
 def test_importing_the_package_loads_no_formats_library():

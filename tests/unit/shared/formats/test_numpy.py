@@ -12,8 +12,8 @@ from poolq_shared import errors, formats
 from poolq_shared.arrays.boxes import cut, slices, whole
 from poolq_shared.arrays.dtypes import DTYPES, SUPPORTED
 from poolq_shared.formats import npy, npz, raw
-from poolq_shared.formats.interface import Plane
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.interface import ArraySpec
+from poolq_shared.formats.metadata import Metadata
 
 VOLUME = np.arange(6 * 20 * 30, dtype="i4").reshape(6, 20, 30)
 
@@ -41,33 +41,35 @@ def test_copies_maps_and_streams_give_the_same_aligned_boxes(tmp_path, monkeypat
                     assert np.array_equal(got, VOLUME[slices(box)])
 
 
-def test_a_huge_canvas_is_sparse_and_is_read_and_copied_without_memory(tmp_path):
+def test_a_huge_writable_array_is_sparse_and_is_read_and_copied_without_memory(tmp_path):
     shape, path = (1024, 2048, 2048), tmp_path / "draft"
-    npy.create(path, Plane(shape, DTYPES["uint16"], shape, Meaning()))
+    npy.create(path, ".npy", [ArraySpec(shape, DTYPES["uint16"], shape, Metadata())], pyramid=False)
     with path.open("r+b") as file:
-        canvas = npy.open_canvas(file)
-        canvas.write(((1023, 1024), (2046, 2048), (5, 7)), np.uint16([[[1, 2], [3, 4]]]))
-        mapped, peak = peak_of(lambda: canvas.read(whole(shape)))
+        writable = npy.open_writable(file)
+        writable.write(((1023, 1024), (2046, 2048), (5, 7)), np.uint16([[[1, 2], [3, 4]]]))
+        mapped, peak = peak_of(lambda: writable.read(whole(shape)))
     assert mapped[-1, -2:, 4:7].tolist() == [[0, 1, 2], [0, 3, 4]]
     assert not mapped.flags.writeable
     assert path.stat().st_blocks * 512 < 2**20
     for name in ("y.npy", "y.npz"):
         y = tmp_path / name
-        peak += peak_of(lambda y=y: formats.write_as(y, y, [mapped[-2:]], Meaning()))[1]
+        peak += peak_of(lambda y=y: formats.write_as(y, y, [mapped[-2:]], Metadata()))[1]
         assert formats.load(y)[-1, -1, 6] == 4
     assert peak < 2**20
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
-def test_a_canvas_is_filled_box_by_box(tmp_path, name):
+def test_a_writable_array_is_filled_box_by_box(tmp_path, name):
     array, path = (VOLUME % 7).astype(DTYPES[name]), tmp_path / "draft"
     for steps in ((4, 7, 11), (4, 7, 30), (4, 20, 30)):
-        npy.create(path, Plane(array.shape, array.dtype, steps, Meaning()))
+        npy.create(
+            path, ".npy", [ArraySpec(array.shape, array.dtype, steps, Metadata())], pyramid=False
+        )
         with path.open("r+b") as file:
-            canvas = npy.open_canvas(file)
+            writable = npy.open_writable(file)
             for box in cut(whole(array.shape), steps):
-                canvas.write(box, array[slices(box)])
-            assert_array_equal(canvas.read(whole(array.shape)), array, strict=True)
+                writable.write(box, array[slices(box)])
+            assert_array_equal(writable.read(whole(array.shape)), array, strict=True)
         assert np.load(path).tobytes() == array.tobytes()
 
 

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 
 from poolq_shared import errors, formats
 from poolq_shared.arrays.boxes import whole
-from poolq_shared.formats.metadata import Meaning
+from poolq_shared.formats.metadata import Metadata
 
 DEEP = np.random.default_rng(0).integers(0, 2**16, (20, 30, 4), np.uint16)
 SHALLOW = DEEP.astype(np.uint8)
@@ -35,11 +35,15 @@ def save_png(path, width, depth, colour_type, rows, height=None, **chunks):
     + [each[..., part] for each in (SHALLOW, DEEP) for part in (0, slice(2), slice(3), slice(4))],
 )
 def test_a_png_reads_back_unchanged(tmp_path, array):
-    path, meaning = tmp_path / "y.png", Meaning("HWC"[: array.ndim])
-    formats.check_output(path, array.shape, [array.dtype], meaning)
-    formats.write_as(path, path, [array], meaning)
+    path, metadata = tmp_path / "y.png", Metadata("HWC"[: array.ndim])
+    formats.check_output(path, array.shape, [array.dtype], metadata)
+    formats.write_as(path, path, [array], metadata)
     with formats.open_path(path) as source:
-        assert (source.dtype, source.meaning, source.chunks) == (array.dtype, meaning, array.shape)
+        assert (source.dtype, source.metadata, source.chunks) == (
+            array.dtype,
+            metadata,
+            array.shape,
+        )
         assert_array_equal(source.read(whole(source.shape)), array, strict=True)
 
 
@@ -70,10 +74,10 @@ def test_a_palette_gives_colours_or_labels_and_is_written_back(tmp_path, alphas)
     with formats.open_path(path, labels=True) as source:
         labels = source.read(whole(source.shape))
     assert labels.tolist() == [[2, 0, 1]]
-    formats.write_as(tmp_path / "y", path, [labels], source.meaning)
+    formats.write_as(tmp_path / "y", path, [labels], source.metadata)
     assert_array_equal(np.asarray(Image.open(tmp_path / "y")), labels)
     assert_array_equal(formats.load(tmp_path / "y"), colours)
-    formats.write_as(tmp_path / "y", path, [labels + 200], source.meaning)
+    formats.write_as(tmp_path / "y", path, [labels + 200], source.metadata)
     assert_array_equal(np.asarray(Image.open(tmp_path / "y")), labels + 200)
 
 
@@ -91,7 +95,7 @@ def test_a_jpeg_is_read_upright(tmp_path):
 def test_size_is_no_fault_but_truncation_is(tmp_path, monkeypatch, name, array):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     path = tmp_path / name
-    formats.write_as(path, path, [array], Meaning("HWC"))
+    formats.write_as(path, path, [array], Metadata("HWC"))
     assert formats.load(path).shape == array.shape
     data = path.read_bytes()
     for kept in (20, len(data) * 3 // 4):
@@ -129,4 +133,4 @@ def test_an_animation_is_not_taken_for_its_first_frame(tmp_path):
 )
 def test_nothing_is_narrowed_to_fit_a_picture(name, shape, dtype, layout):
     with pytest.raises(errors.Unsupported, match=r"write it to \.npy"):
-        formats.check_output(Path(name), shape, [np.dtype(dtype)], Meaning(layout))
+        formats.check_output(Path(name), shape, [np.dtype(dtype)], Metadata(layout))

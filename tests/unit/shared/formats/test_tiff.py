@@ -10,16 +10,16 @@ from PIL import Image
 
 from poolq_shared import errors, formats
 from poolq_shared.arrays.boxes import cut, slices, whole
-from poolq_shared.formats.metadata import Meaning, Ruler
+from poolq_shared.formats.metadata import AxisScale, Metadata
 
 
 def noise(*shape):
     return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 
-def meaning_of(path, **options):
+def metadata_of(path, **options):
     with formats.open_path(path, **options) as source:
-        return source.meaning
+        return source.metadata
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_stack_that_pillow_saved_is_read(tmp_path, compression):
     first, *rest = map(Image.fromarray, stack)
     first.save(tmp_path / "x.tif", save_all=True, append_images=rest, compression=compression)
     with formats.open_path(tmp_path / "x.tif") as source:
-        assert source.meaning.layout is None
+        assert source.metadata.layout is None
         assert_array_equal(source.read(((1, 3), (2, 9), (4, 30))), stack[1:, 2:9, 4:])
 
 
@@ -85,22 +85,24 @@ def test_a_written_tiff_names_its_axes(tmp_path, suffix, layout, shape, read_as)
     array, path = noise(*shape), tmp_path / f"y{suffix}"
     if suffix == ".ome.tif" and layout in ("NCHW", "HWD", "WC", "?HW"):
         with pytest.raises(errors.Unsupported, match=r"plain \.tif"):
-            formats.check_output(path, shape, [array.dtype], Meaning(layout))
+            formats.check_output(path, shape, [array.dtype], Metadata(layout))
         return
-    formats.check_output(path, shape, [array.dtype], Meaning(layout))
-    formats.write_as(path, path, [array], Meaning(layout))
+    formats.check_output(path, shape, [array.dtype], Metadata(layout))
+    formats.write_as(path, path, [array], Metadata(layout))
     assert_array_equal(formats.load(path), array, strict=True)
-    assert meaning_of(path).layout == read_as
+    assert metadata_of(path).layout == read_as
 
 
 def test_voxel_sizes_pass_from_imagej_to_ome(tmp_path):
     array, metadata = noise(5, 8, 9), {"axes": "ZYX", "spacing": 2.5, "unit": "um"}
     tifffile.imwrite(tmp_path / "x.tif", array, imagej=True, resolution=(4, 2), metadata=metadata)
     sizes = {"z": 2.5, "y": 0.5, "x": 0.25}
-    expected = Meaning("ZYX", tuple(Ruler(n, "space", "micrometer", s) for n, s in sizes.items()))
-    assert meaning_of(tmp_path / "x.tif") == expected
+    expected = Metadata(
+        "ZYX", tuple(AxisScale(n, "space", "micrometer", s) for n, s in sizes.items())
+    )
+    assert metadata_of(tmp_path / "x.tif") == expected
     formats.write_as(tmp_path / "draft", Path("y.ome.tif"), [array], expected)
-    assert meaning_of(tmp_path / "draft") == expected
+    assert metadata_of(tmp_path / "draft") == expected
 
 
 def test_a_palette_gives_colours_or_labels_and_is_written_back(tmp_path):
@@ -109,10 +111,10 @@ def test_a_palette_gives_colours_or_labels_and_is_written_back(tmp_path):
     image.putpalette(colours.tobytes())
     image.save(path)
     assert_array_equal(formats.load(path), colours[labels], strict=True)
-    assert meaning_of(path).layout == "YXC"
+    assert metadata_of(path).layout == "YXC"
     with formats.open_path(path, labels=True) as source:
         assert_array_equal(source.read(whole(source.shape)), labels, strict=True)
-    formats.write_as(tmp_path / "y", path, [labels], source.meaning)
+    formats.write_as(tmp_path / "y", path, [labels], source.metadata)
     assert_array_equal(np.asarray(Image.open(tmp_path / "y").convert("RGB")), colours[labels])
 
 

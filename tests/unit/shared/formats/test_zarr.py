@@ -13,9 +13,9 @@ from numpy.testing import assert_array_equal
 from poolq_shared import errors, formats
 from poolq_shared.arrays.boxes import cut, slices, whole
 from poolq_shared.formats import ome
-from poolq_shared.formats.interface import Plane
-from poolq_shared.formats.metadata import Meaning, Ruler
-from poolq_shared.formats.zarr import create, open_canvas
+from poolq_shared.formats.interface import ArraySpec
+from poolq_shared.formats.metadata import AxisScale, Metadata
+from poolq_shared.formats.zarr import create, open_writable
 
 VOLUME = np.random.default_rng(0).integers(0, 2**16, (6, 20, 24), np.uint16)
 PART = ((1, 5), (3, 17), (7, 24))
@@ -42,7 +42,7 @@ def test_an_array_gives_any_box_and_a_truncated_chunk_is_not_read(tmp_path, opti
     zarr.create_array(tmp_path, **options)[...] = VOLUME
     assert formats.is_zarr_folder(tmp_path)
     with formats.open_path(tmp_path) as source:
-        assert (source.chunks, source.meaning) == ((3, 8, 8), Meaning(layout))
+        assert (source.chunks, source.metadata) == ((3, 8, 8), Metadata(layout))
         assert_array_equal(source.read(PART), VOLUME[slices(PART)])
         chunk = tmp_path / ("0.0.0" if "zarr_format" in options else "c/0/0/0")
         for kept in (100, 10, 0):
@@ -55,14 +55,18 @@ def test_another_reader_opens_our_pyramid(tmp_path):
     levels = [VOLUME.transpose(1, 2, 0), VOLUME.transpose(1, 2, 0)[::2, ::2]]
     planes = []
     for n, level in enumerate(levels):
-        y, x = (Ruler(unit="micrometer", scale=s * 2**n, offset=7 + n * s / 2) for s in (0.5, 2))
-        planes.append(Plane(level.shape, level.dtype, (8, 8, 2), Meaning("HWC", (y, x, Ruler()))))
+        y, x = (
+            AxisScale(unit="micrometer", scale=s * 2**n, offset=7 + n * s / 2) for s in (0.5, 2)
+        )
+        planes.append(
+            ArraySpec(level.shape, level.dtype, (8, 8, 2), Metadata("HWC", (y, x, AxisScale())))
+        )
     create(tmp_path / "y", ".zarr", planes, pyramid=True)
     for number, level in enumerate(levels):
-        canvas = open_canvas(tmp_path / "y", number)
+        writable = open_writable(tmp_path / "y", number)
         for box in cut(whole(level.shape), (16, 8, 6)):
-            canvas.write(box, level[slices(box)])
-        assert_array_equal(canvas.read(((1, 9), (2, 7), (1, 4))), level[1:9, 2:7, 1:4])
+            writable.write(box, level[slices(box)])
+        assert_array_equal(writable.read(((1, 9), (2, 7), (1, 4))), level[1:9, 2:7, 1:4])
 
     images = ngff_zarr.from_ngff_zarr(str(tmp_path / "y")).images
     for image, level in zip(images, levels, strict=True):
@@ -86,8 +90,10 @@ def test_we_open_another_writers_image(tmp_path, version):
     ngff_zarr.to_ngff_zarr(str(path), ngff_zarr.to_multiscales(image, []), version=version)
     with formats.open_path(path) as source:
         assert_array_equal(source.read(PART), VOLUME[slices(PART)], strict=True)
-    rulers = (Ruler(n, "space", "nanometer", image.scale[n], image.translation[n]) for n in "zyx")
-    assert source.meaning == Meaning("ZYX", tuple(rulers))
+    scales = (
+        AxisScale(n, "space", "nanometer", image.scale[n], image.translation[n]) for n in "zyx"
+    )
+    assert source.metadata == Metadata("ZYX", tuple(scales))
 
 
 def test_a_key_picks_a_level_and_shared_transformations_apply_last(tmp_path):
@@ -108,26 +114,29 @@ def test_a_key_picks_a_level_and_shared_transformations_apply_last(tmp_path):
         assert_array_equal(formats.load(path, key), VOLUME)
     for path, key in [(tmp_path, "image/s1"), (tmp_path / "image", "1")]:
         with formats.open_path(path, key) as source:
-            assert (source.shape, source.meaning.layout) == ((6, 10, 12), "TYX")
-            assert source.meaning.rulers[2] == Ruler("u", "space", "", 20, 5)
+            assert (source.shape, source.metadata.layout) == ((6, 10, 12), "TYX")
+            assert source.metadata.scales[2] == AxisScale("u", "space", "", 20, 5)
     with pytest.raises(errors.NotFound, match="s0, s1"):
         formats.load(tmp_path / "image", "2")
 
 
 @pytest.mark.parametrize(
-    ("meaning", "order", "names"),
+    ("metadata", "order", "names"),
     [
-        (Meaning("HWD"), [2, 0, 1], "zyx"),
-        (Meaning("?HW"), [0, 1, 2], "cyx"),
-        (Meaning("??HW"), [1, 0, 2, 3], "tcyx"),
-        (Meaning("NHWC"), [0, 3, 1, 2], "tcyx"),
-        (Meaning("NHW", tuple(Ruler(name, "space") for name in "zyx")), [0, 1, 2], "zyx"),
-        (Meaning("DHW", (Ruler("t", "time"), Ruler(), Ruler())), [0, 1, 2], "tyx"),
+        (Metadata("HWD"), [2, 0, 1], "zyx"),
+        (Metadata("?HW"), [0, 1, 2], "cyx"),
+        (Metadata("??HW"), [1, 0, 2, 3], "tcyx"),
+        (Metadata("NHWC"), [0, 3, 1, 2], "tcyx"),
+        (Metadata("NHW", tuple(AxisScale(name, "space") for name in "zyx")), [0, 1, 2], "zyx"),
+        (Metadata("DHW", (AxisScale("t", "time"), AxisScale(), AxisScale())), [0, 1, 2], "tyx"),
     ],
 )
-def test_axes_take_omes_order(meaning, order, names):
-    arranged = ome.arrange(len(order), meaning)
-    assert (list(arranged), "".join(ruler.name for ruler in arranged.values())) == (order, names)
+def test_axes_take_omes_order(metadata, order, names):
+    arranged = ome.arrange(len(order), metadata)
+    assert (list(arranged), "".join(axis_scale.name for axis_scale in arranged.values())) == (
+        order,
+        names,
+    )
 
 
 @pytest.mark.parametrize(
@@ -135,7 +144,7 @@ def test_axes_take_omes_order(meaning, order, names):
 )
 def test_a_pyramid_that_ome_zarr_cannot_hold_is_refused(name, layout):
     with pytest.raises(errors.Unsupported, match="OME-Zarr"):
-        formats.check_pyramid(Path(name), (4,) * len(layout), VOLUME.dtype, Meaning(layout))
+        formats.check_pyramid(Path(name), (4,) * len(layout), VOLUME.dtype, Metadata(layout))
 
 
 @pytest.mark.parametrize("linked", ["c/0/0/0", "c", "zarr.json"])
@@ -170,15 +179,15 @@ def test_a_pickle_codec_is_never_run(tmp_path, role):
         formats.load(tmp_path)
 
 
-def test_a_canvas_whose_folder_has_gone_fails(tmp_path):
-    plane = Plane(VOLUME.shape, VOLUME.dtype, VOLUME.shape, Meaning("DHW"))
+def test_a_writable_array_whose_folder_has_gone_fails(tmp_path):
+    plane = ArraySpec(VOLUME.shape, VOLUME.dtype, VOLUME.shape, Metadata("DHW"))
     create(tmp_path / "draft", ".ome.zarr", [plane], pyramid=False)
-    canvas = open_canvas(tmp_path / "draft", 0)
+    writable = open_writable(tmp_path / "draft", 0)
     (tmp_path / "draft").rename(tmp_path / "y.ome.zarr")
     with pytest.raises(FileNotFoundError):
-        canvas.write(whole(VOLUME.shape), VOLUME)
+        writable.write(whole(VOLUME.shape), VOLUME)
     with pytest.raises(FileNotFoundError):
-        canvas.read(PART)
+        writable.read(PART)
     assert not (tmp_path / "draft").exists()
 
 
@@ -186,7 +195,7 @@ def test_several_chunks_are_written_and_read_inside_a_running_loop(tmp_path):
     array, path = np.tile(VOLUME, (1, 30, 30)), tmp_path / "y.zarr"
 
     async def notebook():
-        formats.write_as(path, path, [array], Meaning("DHW"))
+        formats.write_as(path, path, [array], Metadata("DHW"))
         return formats.load(path)
 
     assert_array_equal(asyncio.run(notebook()), array, strict=True)

@@ -4,22 +4,21 @@ import numpy as np
 import pytest
 
 from poolq_shared import formats
-from poolq_shared.formats.interface import Plane
-from poolq_shared.formats.metadata import Meaning
-from poolq_shared.outputs import partial_output as canvases
-from poolq_shared.outputs import records as outputs
-from poolq_shared.wire.messages import Target
+from poolq_shared.formats.interface import ArraySpec
+from poolq_shared.formats.metadata import Metadata
+from poolq_shared.outputs import partial_output, records
+from poolq_shared.outputs.target import Target
 
-PLANE = Plane((2, 3), np.dtype("i4"), (1, 3), Meaning("HW"))
+PLANE = ArraySpec((2, 3), np.dtype("i4"), (1, 3), Metadata("HW"))
 ALL = ((0, 2), (0, 3))
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".zarr", ".h5"])
 def test_a_writer_that_wakes_after_the_output_is_published(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(canvases, "_WRITER_SECONDS", 0)
-    target = Target(bytes(tmp_path / f"y{suffix}"), meaning=PLANE.meaning)
-    (folder := outputs.private(target.file, "work")).mkdir(parents=True)
-    work = canvases.Canvases(folder, target)
+    monkeypatch.setattr(partial_output, "_WRITER_SECONDS", 0)
+    target = Target(bytes(tmp_path / f"y{suffix}"), metadata=PLANE.metadata)
+    (folder := records.private(target.file, "work")).mkdir(parents=True)
+    work = partial_output.PartialOutput(folder, target)
     work.create([PLANE])
     with work.open(0) as frozen:
         frozen.write(ALL, np.ones((2, 3), "i4"))
@@ -30,4 +29,4 @@ def test_a_writer_that_wakes_after_the_output_is_published(tmp_path, monkeypatch
         else:
             frozen.write(ALL, np.zeros((2, 3), "i4"))
     assert formats.load(target.file).tolist() == [[1, 1, 1]] * 2
-    assert outputs.is_current(target)
+    assert records.is_current(target)

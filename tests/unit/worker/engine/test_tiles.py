@@ -15,8 +15,8 @@ from poolq_shared.config.devices import parse_device
 from poolq_shared.pooling.plan import plan, plan_for
 from poolq_shared.tiling.assembly import MemoryAssembly
 from poolq_shared.tiling.blueprint import Step
-from poolq_shared.tiling.sizing import choose_grid, chunks_for, weight
-from poolq_shared.tiling.tiles import Grid, Tile, held_by, supply_of, tile_span, tiles_of
+from poolq_shared.tiling.sizing import choose_grid, chunks_for, tile_bytes
+from poolq_shared.tiling.tiles import Grid, Tile, source_of, source_of_tile, tile_span, tiles_of
 from poolq_worker.engine import Tuning, engine_for, pool_tile
 from tests import strategies as some
 from tests.oracle import assert_backward_matches, assert_matches
@@ -32,11 +32,13 @@ def in_tiles(device, x, pooling, grid_for, mask=None, indices=None, memory=2**30
     """Each tile gets only the span that would travel for it."""
     whole = plan_for(pooling, x, mask, indices)
     mask = None if mask is None else np.array(mask, bool, ndmin=len(whole.fine_shape))
-    supply = supply_of(Inputs(x, mask, indices))
+    source = source_of(Inputs(x, mask, indices))
     assembly = MemoryAssembly(Step(whole, x.shape, grid_for(whole)))
     while pending := assembly.pending():
         for tile in reversed(pending):
-            held = held_by(whole, tile, x.shape, supply.inputs(whole, tile_span(whole, tile)))
+            held = source_of_tile(
+                whole, tile, x.shape, source.inputs(whole, tile_span(whole, tile))
+            )
             engine = engine_for(parse_device(device))
             assembly.put(tile, pool_tile(engine, Tuning(), whole, tile, held, memory).arrays)
     return assembly.arrays if len(assembly.arrays) > 1 else assembly.arrays[0]
@@ -110,8 +112,8 @@ def test_backward_in_tiles_follows_the_rules(device, shard):
 )
 def test_a_worker_never_reads_more_than_its_memory(shape, pooling):
     x, memory, read = np.random.default_rng(0).integers(0, 256, shape, np.uint8), 8000, []
-    whole, supply = plan_for(pooling, x), supply_of(Inputs(x))
-    counting = supply._replace(read=lambda box: read.append(supply.read(box)) or read[-1])
+    whole, source = plan_for(pooling, x), source_of(Inputs(x))
+    counting = source._replace(read=lambda box: read.append(source.read(box)) or read[-1])
     tile = Tile(boxes.whole(whole.output_shape))
     found = pool_tile(engine_for(parse_device("CPU")), Tuning(), whole, tile, counting, memory)
     expected = poolq.pool(x, pooling)
@@ -144,8 +146,8 @@ def test_tiles_fit_and_share_no_chunk(memory, changes):
     pooling = dataclasses.replace(Pooling("average", 2, layout="CZYX"), **changes)
     whole = plan(pooling, (2, 1001, 2003, 1999), np.dtype("u2"))
     grid = choose_grid(whole, whole.output_shape, memory, chunks_for(whole), (1, 64, 64, 64))
-    assert weight(whole, grid.steps) <= min(memory // 2, 2**27)
+    assert tile_bytes(whole, grid.steps) <= min(memory // 2, 2**27)
     for step, chunk, size in zip(grid.steps, grid.chunks, whole.output_shape, strict=True):
         assert step % chunk == 0 or step == size
     first = next(tiles_of(whole, grid, boxes.whole(whole.output_shape)))
-    assert math.prod(boxes.shape_of(tile_span(whole, first))) * 2 <= weight(whole, grid.steps)
+    assert math.prod(boxes.shape_of(tile_span(whole, first))) * 2 <= tile_bytes(whole, grid.steps)

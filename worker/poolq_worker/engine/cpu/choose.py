@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from poolq_shared.arrays.dtypes import NAMES, is_float
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_shared.pooling.windows import Axis
 from poolq_worker.engine.cpu.reducers import reducer_for
 from poolq_worker.engine.cpu.reducers.base import FLOAT64_CHAIN, Mode, stored_as

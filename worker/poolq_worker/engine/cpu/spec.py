@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from poolq_shared.arrays.dtypes import Array
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_worker.engine.cpu.reducers.base import Mode
 
 # The bits of the status that a kernel returns.

@@ -5,11 +5,11 @@ from functools import lru_cache
 
 import cupy
 
-from poolq_shared.pooling.problem import Problem
-from poolq_worker.engine.backend import Operands
+from poolq_shared.pooling.plan import Problem
 from poolq_worker.engine.cuda.launch import Launch
-from poolq_worker.engine.cuda.recipe import Target
+from poolq_worker.engine.cuda.recipe import Hardware
 from poolq_worker.engine.cuda.strategies import choose
+from poolq_worker.engine.interface import Operands
 
 # Problems whose launch is remembered. Working one out again compiles nothing.
 _PROBLEMS = 4096
@@ -50,7 +50,7 @@ class _Runner:
         self._owed -= input_bytes
         dedicated = self._owed < 0 and input_bytes >= _LARGE_BYTES
         if dedicated not in self._launches:
-            target = Target(self._alignment, _processors(self._device), dedicated)
+            target = Hardware(self._alignment, _processors(self._device), dedicated)
             self._launches[dedicated] = Launch(choose(self._problem, target), self._device)
         return self._launches[dedicated]
 

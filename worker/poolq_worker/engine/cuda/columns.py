@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from poolq_shared.pooling.problem import Problem
-from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
+from poolq_shared.pooling.plan import Problem
+from poolq_worker.engine.cuda.recipe import Hardware, KernelCall, Recipe, build
 from poolq_worker.engine.cuda.reducers import is_weighted, reducer_for
 from poolq_worker.engine.cuda.reshaping import FLAT_CHANNELS, with_rows
 from poolq_worker.engine.cuda.sizes import Divisor, axis_constants, divide_up, is_even
@@ -44,7 +44,7 @@ def fits(problem: Problem) -> bool:
     return overlap or max(axis.kernel for axis in axes) <= _MAX_DISJOINT
 
 
-def recipe(problem: Problem, target: Target) -> Recipe:
+def recipe(problem: Problem, target: Hardware) -> Recipe:
     problem = with_rows(problem)
     d, h, w = problem.axes
     reducer = reducer_for(problem)
@@ -69,7 +69,7 @@ def recipe(problem: Problem, target: Target) -> Recipe:
         "OUT_PACK": across.out_pack,
     }
     code = build("columns.cu", problem, target, [threads, *map(Divisor, groups)], constants)
-    step = Step("columns", (divide_up(threads, _BLOCK),), (_BLOCK,))
+    step = KernelCall("columns", (divide_up(threads, _BLOCK),), (_BLOCK,))
     return Recipe("cuda.columns", *code, (step,))
 
 
@@ -80,7 +80,7 @@ def _patch(problem: Problem, across: _Across, rows: int) -> int:
     return min(3, d.kernel) * ((rows - 1) * h.stride + h.extent) * row
 
 
-def _across(problem: Problem, target: Target, state_bytes: int) -> _Across:
+def _across(problem: Problem, target: Hardware, state_bytes: int) -> _Across:
     _, h, w = problem.axes
     inner, itemsize = problem.inner, problem.dtype.itemsize
     flat = inner <= FLAT_CHANNELS
@@ -104,7 +104,7 @@ def _across(problem: Problem, target: Target, state_bytes: int) -> _Across:
     return _Across(channels, columns, pack, out_pack)
 
 
-def _rows(problem: Problem, target: Target, across: _Across, state_bytes: int, lines: int) -> int:
+def _rows(problem: Problem, target: Hardware, across: _Across, state_bytes: int, lines: int) -> int:
     d, h, w = problem.axes
     width = across.columns * across.channels
     row_bytes = width * min(w.stride, w.kernel) * problem.dtype.itemsize

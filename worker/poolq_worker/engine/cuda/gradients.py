@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_shared.pooling.windows import Axis
-from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
+from poolq_worker.engine.cuda.recipe import Hardware, KernelCall, Recipe, build
 from poolq_worker.engine.cuda.reducers import float_bits
 from poolq_worker.engine.cuda.reshaping import FLAT_CHANNELS, flattened, with_rows
 from poolq_worker.engine.cuda.sizes import Divisor, axis_constants, divide_up, is_even, pack_along
@@ -28,13 +28,13 @@ class _Patch(NamedTuple):
     pack: int
 
 
-def fits_patches(problem: Problem, target: Target) -> bool:
+def fits_patches(problem: Problem, target: Hardware) -> bool:
     if any(a.adaptive or a.dilation > 1 or a.kernel > _MAX_TOTALS for a in problem.axes):
         return False
     return _patch(with_rows(problem), target) is not None
 
 
-def patches(problem: Problem, target: Target) -> Recipe:
+def patches(problem: Problem, target: Hardware) -> Recipe:
     problem = with_rows(problem)
     d, h, w = problem.axes
     patch = _patch(problem, target)
@@ -60,13 +60,13 @@ def patches(problem: Problem, target: Target) -> Recipe:
     period = max(_MIN_PERIOD, written // _LATE_BYTES)
     fields: list[int | Divisor] = [threads, *map(Divisor, (*groups, period))]
     code = build("patches.cu", problem, target, fields, constants)
-    steps = [Step("patches", (blocks,), (_BLOCK,))]
+    steps = [KernelCall("patches", (blocks,), (_BLOCK,))]
     if selects and blocks >= period:
-        steps.append(Step("rest", (blocks // period,), (_BLOCK,)))
+        steps.append(KernelCall("rest", (blocks // period,), (_BLOCK,)))
     return Recipe("cuda.patches", *code, tuple(steps), finds_strays=selects)
 
 
-def elements(problem: Problem, target: Target) -> Recipe:
+def elements(problem: Problem, target: Hardware) -> Recipe:
     problem = flattened(problem)
     widest = target.widest(problem.dtype)
     along = pack_along(problem, widest)
@@ -80,10 +80,10 @@ def elements(problem: Problem, target: Target) -> Recipe:
     }
     fields: list[int | Divisor] = [threads, outputs, Divisor(divide_up(problem.inner, pack))]
     code = build("elements.cu", problem, target, fields, constants)
-    step = Step("elements", (divide_up(threads, _BLOCK),), (_BLOCK,))
+    step = KernelCall("elements", (divide_up(threads, _BLOCK),), (_BLOCK,))
     if problem.index_mode is None:
         return Recipe("cuda.elements", *code, (step,))
-    check = Step("check", (divide_up(outputs, _BLOCK),), (_BLOCK,))
+    check = KernelCall("check", (divide_up(outputs, _BLOCK),), (_BLOCK,))
     return Recipe("cuda.elements", *code, (check, step), finds_strays=True)
 
 
@@ -97,7 +97,7 @@ def _groups(axis: Axis, length: int) -> int:
     return divide_up(max(axis.size, axis.out * axis.stride), length)
 
 
-def _patch(problem: Problem, target: Target) -> _Patch | None:
+def _patch(problem: Problem, target: Hardware) -> _Patch | None:
     """The patch with the widest stores, and then the most rows, that is worth unrolling."""
     _, h, w = problem.axes
     inner, flat = problem.inner, problem.inner <= FLAT_CHANNELS

@@ -2,8 +2,8 @@
 
 import math
 
-from poolq_shared.pooling.problem import Problem
-from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
+from poolq_shared.pooling.plan import Problem
+from poolq_worker.engine.cuda.recipe import Hardware, KernelCall, Recipe, build
 from poolq_worker.engine.cuda.sizes import WARP, Divisor, divide_up, is_even, most_inside
 
 _BLOCK = 256
@@ -24,7 +24,7 @@ def fits_votes(problem: Problem) -> bool:
     return math.prod(map(most_inside, problem.axes)) <= _MAX_VOTES
 
 
-def votes(problem: Problem, target: Target) -> Recipe:
+def votes(problem: Problem, target: Hardware) -> Recipe:
     d, h, w = map(most_inside, problem.axes)
     outputs, each = math.prod(problem.out_shape), min(4, divide_up(_FLIGHT_TAPS, d * h * w))
     constants: dict[str, int | str] = {
@@ -36,11 +36,11 @@ def votes(problem: Problem, target: Target) -> Recipe:
         "EVEN": int(is_even(problem, counts_padding=False)),
         "SCALAR": int(problem.inner == 1),
     }
-    step = Step("votes", (divide_up(outputs, each * _BLOCK),), (_BLOCK,))
+    step = KernelCall("votes", (divide_up(outputs, each * _BLOCK),), (_BLOCK,))
     return Recipe("cuda.votes", *build("votes.cu", problem, target, [outputs], constants), (step,))
 
 
-def census(problem: Problem, target: Target) -> Recipe:
+def census(problem: Problem, target: Hardware) -> Recipe:
     d, h, w = map(most_inside, problem.axes)
     outputs, taps, itemsize = math.prod(problem.out_shape), d * h * w, problem.dtype.itemsize
     key_bits, tally_bits = max(32, 8 * itemsize), 32 if taps < 2**32 else 64
@@ -60,13 +60,15 @@ def census(problem: Problem, target: Target) -> Recipe:
     room = max(_SCRATCH_BYTES, 3 * math.prod(problem.in_shape) * slot_bytes) // table_bytes
     parts = min(busy // outputs, taps // (_FLIGHT_TAPS * _BLOCK))
     if parts > 1 and outputs <= room:
-        split = (Step(kernel, (outputs, parts), (_BLOCK,)) for kernel in ("clear", "count"))
-        steps = (*split, Step("elect", (outputs,), (_BLOCK,)))
+        split = (KernelCall(kernel, (outputs, parts), (_BLOCK,)) for kernel in ("clear", "count"))
+        steps = (*split, KernelCall("elect", (outputs,), (_BLOCK,)))
         return Recipe("cuda.census_parts", *code, steps, outputs * table_bytes)
     threads = min(_BLOCK, 1 << max(WARP, taps // _THREAD_TAPS).bit_length() - 1)
     blocks = min(outputs, busy * _BLOCK // threads)
     if table_bytes <= _SHARED_BYTES:
-        return Recipe("cuda.census", *code, (Step("census", (blocks,), (threads,), table_bytes),))
+        return Recipe(
+            "cuda.census", *code, (KernelCall("census", (blocks,), (threads,), table_bytes),)
+        )
     blocks = max(1, min(blocks, room))
-    step = Step("census", (blocks,), (threads,))
+    step = KernelCall("census", (blocks,), (threads,))
     return Recipe("cuda.census", *code, (step,), blocks * table_bytes)

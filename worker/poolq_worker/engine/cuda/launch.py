@@ -9,8 +9,8 @@ import cupy
 
 from poolq_shared.errors import NetworkNotLoaded, OutOfBounds
 from poolq_worker.engine import disk
-from poolq_worker.engine.backend import STRAY_INDEX, Operands
-from poolq_worker.engine.cuda.recipe import Program, Recipe, Step
+from poolq_worker.engine.cuda.recipe import KernelCall, Program, Recipe
+from poolq_worker.engine.interface import STRAY_INDEX, Operands
 
 _OPTIONS = ("--std=c++17", "--device-int128", "-ftz=true")
 # Programs kept loaded. Each takes tens of kilobytes.
@@ -55,7 +55,7 @@ class Launch:
         if stray:
             raise OutOfBounds(STRAY_INDEX)
 
-    def _queue(self, steps: list[tuple[Any, Step]], operands: Operands, scratch: Any) -> None:
+    def _queue(self, steps: list[tuple[Any, KernelCall]], operands: Operands, scratch: Any) -> None:
         pointers = [0 if array is None else array for array in operands]
         arguments = (*pointers, scratch, *self._recipe.arguments)
         for kernel, step in steps:

@@ -5,9 +5,10 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from poolq_shared.arrays.dtypes import Array, DType
-from poolq_shared.pooling.problem import Problem
-from poolq_worker.engine.cuda.context import context_constants, write_settings
+import numpy as np
+
+from poolq_shared.arrays.dtypes import NAMES, Array, DType
+from poolq_shared.pooling.plan import Problem
 from poolq_worker.engine.cuda.sizes import Divisor, write_sizes
 
 _HEADERS = (
@@ -25,7 +26,7 @@ _HEADERS = (
 Dimensions = tuple[int, ...]
 
 
-class Target(NamedTuple):
+class Hardware(NamedTuple):
     """What a strategy knows besides the problem."""
 
     alignment: int  # A power of two, up to 16, that divides the address of every operand.
@@ -48,7 +49,7 @@ class Program(NamedTuple):
         return "\n".join((*defines, *map(_read, (*_HEADERS, self.file))))
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: str
     grid: Dimensions
     block: Dimensions
@@ -62,7 +63,7 @@ class Recipe:
     name: str
     program: Program
     arguments: tuple[Array, Array]  # The sizes and the settings.
-    steps: tuple[Step, ...]
+    steps: tuple[KernelCall, ...]
     scratch_bytes: int = 0
     # Whether the scratch is instead a flag for a stray index, which only the first step may set.
     finds_strays: bool = False
@@ -71,7 +72,7 @@ class Recipe:
 def build(
     file: str,
     problem: Problem,
-    target: Target,
+    target: Hardware,
     fields: list[int | Divisor],
     constants: dict[str, int | str],
 ) -> tuple[Program, tuple[Array, Array]]:
@@ -89,3 +90,35 @@ def build(
 @cache
 def _read(name: str) -> str:
     return (files("poolq_worker.engine.cuda") / "kernels" / name).read_text()
+
+
+# Beyond these, no result changes, and within them a power's exponent stays a normal double.
+_LOWEST_P, _HIGHEST_P = 1e-30, 1e30
+
+
+def context_constants(problem: Problem) -> dict[str, int | str]:
+    masks = {1: "pixel_mask", problem.inner: "element_mask", 0: "no_mask"}
+    return {
+        "IN": _element(problem.dtype),
+        "OUT": _element(problem.out_dtype),
+        "NUMBER": "uint8" if problem.index_dtype is None else _element(problem.index_dtype),
+        "INDEX_MODE": f"{problem.index_mode or 'no'}_indices",
+        "MASK_MODE": masks[problem.mask_inner],
+        "SKIP_NAN": int(problem.skip_nan),
+        "NODATA": int(problem.nodata is not None),
+    }
+
+
+def write_settings(problem: Problem) -> Array:
+    """A kernel's `Settings`, as one opaque element that CuPy passes by value."""
+    fields = (
+        np.array(min(max(problem.p, _LOWEST_P), _HIGHEST_P), np.float64),
+        np.array(problem.nodata or 0, problem.dtype),
+        np.array(problem.fill, problem.out_dtype),
+    )
+    data = b"".join(field.tobytes().ljust(8, b"\0") for field in fields)
+    return np.frombuffer(data, f"V{len(data)}").copy()
+
+
+def _element(dtype: DType) -> str:
+    return "uint8" if dtype.kind == "b" else NAMES[dtype]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from poolq_shared.arrays.dtypes import NAMES, is_float
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_worker.engine.cuda.sizes import divide_up, index_bits, is_even, most_inside
 
 # A float32 sum of this many float16 values errs by under an eighth of a float16's last place.

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_shared.pooling.windows import Axis
 from poolq_worker.engine.cuda.sizes import is_even
 

@@ -1,8 +1,8 @@
 """The strategy for short windows that lie end to end in memory: kernels/runs.cu."""
 
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_shared.pooling.windows import Axis
-from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
+from poolq_worker.engine.cuda.recipe import Hardware, KernelCall, Recipe, build
 from poolq_worker.engine.cuda.reducers import reducer_for
 from poolq_worker.engine.cuda.reshaping import flattened
 from poolq_worker.engine.cuda.sizes import Divisor, divide_up, pack_along
@@ -23,7 +23,7 @@ def fits(problem: Problem) -> bool:
     return abutting and _MIN_TAPS <= w.kernel <= _MAX_BYTES // problem.dtype.itemsize
 
 
-def suits(problem: Problem, target: Target) -> bool:
+def suits(problem: Problem, target: Hardware) -> bool:
     """Whether a team would be slower: with narrow loads, or with costly lanes left idle."""
     if not fits(problem):
         return False
@@ -31,7 +31,7 @@ def suits(problem: Problem, target: Target) -> bool:
     return pack * problem.dtype.itemsize < 16 or reducer_for(problem).effort > 2
 
 
-def recipe(problem: Problem, target: Target) -> Recipe:
+def recipe(problem: Problem, target: Hardware) -> Recipe:
     problem = flattened(problem)
     w, itemsize = problem.axes[2], problem.dtype.itemsize
     windows, pack = problem.outer * w.out, target.widest(problem.dtype)
@@ -47,4 +47,4 @@ def recipe(problem: Problem, target: Target) -> Recipe:
     fields: list[int | Divisor] = [windows, block_windows, team]
     code = build("runs.cu", problem, target, fields, constants)
     grid, staged = divide_up(windows, block_windows), block_windows * w.kernel * itemsize
-    return Recipe("cuda.runs", *code, (Step("runs", (grid,), (block_windows, team), staged),))
+    return Recipe("cuda.runs", *code, (KernelCall("runs", (grid,), (block_windows, team), staged),))

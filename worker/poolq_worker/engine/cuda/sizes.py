@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from poolq_shared.arrays.dtypes import Array
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_shared.pooling.windows import Axis
 
 WARP = 32

@@ -2,9 +2,9 @@
 
 import math
 
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_worker.engine.cuda import columns, gradients, labels, runs, teams, tiles
-from poolq_worker.engine.cuda.recipe import Recipe, Target
+from poolq_worker.engine.cuda.recipe import Hardware, Recipe
 from poolq_worker.engine.cuda.reshaping import as_forward
 
 # Below this many taps in all, any kernel ends within the time of a launch, so the one that every
@@ -12,7 +12,7 @@ from poolq_worker.engine.cuda.reshaping import as_forward
 _FEW_TAPS = 2**20
 
 
-def choose(problem: Problem, target: Target) -> Recipe:
+def choose(problem: Problem, target: Hardware) -> Recipe:
     taps = math.prod(problem.out_shape) * math.prod(axis.kernel for axis in problem.axes)
     many = taps >= _FEW_TAPS
     if problem.backward:

@@ -5,8 +5,8 @@
 
 import math
 
-from poolq_shared.pooling.problem import Problem
-from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
+from poolq_shared.pooling.plan import Problem
+from poolq_worker.engine.cuda.recipe import Hardware, KernelCall, Recipe, build
 from poolq_worker.engine.cuda.reducers import reducer_for
 from poolq_worker.engine.cuda.reshaping import flattened
 from poolq_worker.engine.cuda.sizes import WARP, Divisor, divide_up, most_inside, pack_along
@@ -28,7 +28,7 @@ _BUSY_THREADS = 4096
 _MAX_CHANNELS, _STATE_BYTES = 8, 128
 
 
-def recipe(problem: Problem, target: Target) -> Recipe:
+def recipe(problem: Problem, target: Hardware) -> Recipe:
     problem = flattened(problem)
     reducer = reducer_for(problem)
     d, h, w = problem.axes
@@ -61,12 +61,12 @@ def recipe(problem: Problem, target: Target) -> Recipe:
     }
     code = build("teams.cu", problem, target, [windows, taps, team, parts, *divisors], constants)
     grid = (divide_up(windows, depth) * channel_blocks, parts)
-    step = Step("teams", grid, (width, team, depth))
+    step = KernelCall("teams", grid, (width, team, depth))
     if parts == 1:
         name = "cuda.teams" if team > 1 else "cuda.windows"
         return Recipe(name, *code, (step,))
     outputs = windows * problem.inner
-    join = Step("join", (outputs,), (1, min(_BLOCK, 1 << (parts - 1).bit_length())))
+    join = KernelCall("join", (outputs,), (1, min(_BLOCK, 1 << (parts - 1).bit_length())))
     scratch = outputs * parts * reducer.state_bytes
     return Recipe("cuda.parts", *code, (step, join), scratch)
 

@@ -2,9 +2,9 @@
 
 import math
 
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_shared.pooling.windows import Axis
-from poolq_worker.engine.cuda.recipe import Recipe, Step, Target, build
+from poolq_worker.engine.cuda.recipe import Hardware, KernelCall, Recipe, build
 from poolq_worker.engine.cuda.reducers import is_weighted, reducer_for
 from poolq_worker.engine.cuda.sizes import Divisor, axis_constants, divide_up, is_even
 
@@ -28,7 +28,7 @@ def fits(problem: Problem) -> bool:
     return plain and d == Axis() and problem.inner == 1 and problem.index_mode is None
 
 
-def suits(problem: Problem, target: Target) -> bool:
+def suits(problem: Problem, target: Hardware) -> bool:
     """Whether the work that it saves over `columns` pays for the trip through shared memory."""
     _, h, w = problem.axes
     if not fits(problem) or min(h.out, w.out) < 4:
@@ -48,12 +48,12 @@ def suits(problem: Problem, target: Target) -> bool:
     return overlap >= (7 if target.dedicated and reducer.state_bytes > 4 else 13)
 
 
-def _is_whole(problem: Problem, target: Target) -> bool:
+def _is_whole(problem: Problem, target: Hardware) -> bool:
     _, h, _ = problem.axes
     return target.dedicated and h.out * h.stride <= _WHOLE_STRIP
 
 
-def recipe(problem: Problem, target: Target) -> Recipe:
+def recipe(problem: Problem, target: Hardware) -> Recipe:
     _, h, w = problem.axes
     reducer = reducer_for(problem)
     wide = w.size > _BLOCK and (w.size <= _WIDE_BLOCK or w.kernel > _LONG_KERNEL)
@@ -87,11 +87,11 @@ def recipe(problem: Problem, target: Target) -> Recipe:
     divisors = map(Divisor, (plane_strips, tiles, tile_in, tile_out, block_rows))
     code = build("tiles.cu", problem, target, [strips, block_strips, *divisors], constants)
     grid = divide_up(strips, block_strips) * tiles
-    step = Step("tiles", (grid,), (block,), block_rows * row_bytes + target.alignment)
+    step = KernelCall("tiles", (grid,), (block,), block_rows * row_bytes + target.alignment)
     return Recipe("cuda.tiles", *code, (step,))
 
 
-def _share(windows: int, threads: int, target: Target) -> int:
+def _share(windows: int, threads: int, target: Hardware) -> int:
     """The windows of a line for each thread. Multiples of four keep shared kernels few."""
     even = divide_up(windows, threads)
     return even if target.dedicated else divide_up(even, 4) * 4

@@ -15,8 +15,7 @@ from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.pooling.plan import Plan, is_divisible, resized
 from poolq_shared.profile import Stage, StageStatus
 from poolq_worker.engine.arrays import pool_arrays
-from poolq_worker.engine.backend import Backend
-from poolq_worker.engine.interface import Profiled, Tuning
+from poolq_worker.engine.interface import Backend, Profiled, Tuning
 
 # One part uploads while the second computes and the third downloads.
 _STREAMS = 3

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from poolq_shared.arrays.dtypes import DTYPES, Array
-from poolq_shared.pooling.problem import Problem
-from poolq_worker.engine.backend import Operands
+from poolq_shared.pooling.plan import Problem
+from poolq_worker.engine.interface import Operands
 from poolq_worker.engine.numpy import folded, gathered
 from poolq_worker.engine.numpy.backward import backward
-from poolq_worker.engine.numpy.folding import fold
-from poolq_worker.engine.numpy.gathering import gather
+from poolq_worker.engine.numpy.folded import fold
+from poolq_worker.engine.numpy.gathered import gather
 
 # Elements in a slab: its temporaries then stay in the processor's cache.
 _SLAB = 2**17

@@ -6,10 +6,9 @@ import numpy as np
 
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import OutOfBounds
-from poolq_shared.pooling.problem import Problem
-from poolq_worker.engine.backend import STRAY_INDEX
-from poolq_worker.engine.numpy.folded import divisors
-from poolq_worker.engine.numpy.folding import unfold
+from poolq_shared.pooling.plan import Problem
+from poolq_worker.engine.interface import STRAY_INDEX
+from poolq_worker.engine.numpy.folded import divisors, unfold
 
 
 def backward(problem: Problem, gradient: Array, indices: Array | None) -> Array:

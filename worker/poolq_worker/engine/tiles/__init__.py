@@ -15,8 +15,8 @@ from poolq_shared.profile import Stage, Stopwatch, totals
 from poolq_shared.tiling.assembly import MemoryAssembly
 from poolq_shared.tiling.blueprint import Step
 from poolq_shared.tiling.merging import joined
-from poolq_shared.tiling.sizing import choose_grid, fits, weight
-from poolq_shared.tiling.tiles import Supply, Tile, dilations, pieces_of, tile_span
+from poolq_shared.tiling.sizing import choose_grid, fits, tile_bytes
+from poolq_shared.tiling.tiles import Tile, TileSource, dilations, pieces_of, tile_span
 from poolq_worker.engine.interface import Engine, Profiled, Tuning
 from poolq_worker.engine.tiles.backward import pool_backward
 from poolq_worker.engine.tiles.forward import in_rgb, pool_forward
@@ -27,13 +27,13 @@ _SMALLEST_RETRY_BYTES = 2**16
 
 
 def pool_tile(
-    engine: Engine, tuning: Tuning, plan: Plan, tile: Tile, supply: Supply, memory: int
+    engine: Engine, tuning: Tuning, plan: Plan, tile: Tile, source: TileSource, memory: int
 ) -> Profiled:
     """The tile's outputs, or the partial result of a piece.
 
     It is cut further if it exceeds `memory`, or if the device runs out of memory.
     """
-    pooler = _Pooler(engine, tuning, plan, supply)
+    pooler = _Pooler(engine, tuning, plan, source)
     arrays = pooler.within(tile, memory)
     return Profiled(arrays, totals(pooler.stages))
 
@@ -43,11 +43,11 @@ class _Pooler:
     engine: Engine
     tuning: Tuning
     plan: Plan
-    supply: Supply
+    source: TileSource
     stages: list[Stage] = field(default_factory=list)
 
     def within(self, tile: Tile, memory: int) -> Sequence[Array]:
-        size = self._weight(tile)
+        size = self._bytes(tile)
         if not fits(size, memory) and (arrays := self._in_parts(tile, memory)):
             return arrays
         try:
@@ -59,9 +59,9 @@ class _Pooler:
             return arrays
         raise NotAllocated(message)
 
-    def _weight(self, tile: Tile) -> int:
+    def _bytes(self, tile: Tile) -> int:
         if tile.piece is None:
-            return weight(self.plan, boxes.shape_of(tile.box))
+            return tile_bytes(self.plan, boxes.shape_of(tile.box))
         return math.prod(boxes.shape_of(tile.piece)) * 8
 
     def _in_parts(self, tile: Tile, memory: int) -> Sequence[Array] | None:
@@ -79,7 +79,7 @@ class _Pooler:
         grid = choose_grid(plan, shape, memory)
         if grid.steps == shape and not grid.taps:
             return None
-        assembly = MemoryAssembly(Step(plan, self.supply.shape, grid), tile.box)
+        assembly = MemoryAssembly(Step(plan, self.source.shape, grid), tile.box)
         while parts := assembly.pending():
             for part in parts:
                 assembly.put(part, self.within(part, memory))
@@ -87,7 +87,7 @@ class _Pooler:
 
     def _at_once(self, tile: Tile) -> Sequence[Array]:
         plan, span, watch = self.plan, tile_span(self.plan, tile), Stopwatch()
-        inputs = self.supply.inputs(plan, span)
+        inputs = self.source.inputs(plan, span)
         self.stages.append(watch.stage("load", ""))
         if plan.problem.backward:
             watch = Stopwatch()

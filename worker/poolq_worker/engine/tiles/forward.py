@@ -13,7 +13,7 @@ from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.pooling.plan import Plan
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.pooling.windows import Axis
-from poolq_shared.tiling.tiles import Supply, span_of
+from poolq_shared.tiling.tiles import TileSource, span_of
 from poolq_worker.engine.color import as_rgb
 from poolq_worker.engine.tiles.positions import to_whole
 
@@ -30,7 +30,7 @@ def pool_forward(run: Run, plan: Plan, box: Box, span: Box, inputs: Inputs) -> S
     """`inputs` hold `span`."""
     if inputs.mask is None and _copies(plan):
         return [inputs.x.astype(plan.problem.dtype, copy=False)]
-    held = Supply((), lambda part: inputs.x[boxes.slices(part, span)], inputs.mask, None, span)
+    held = TileSource((), lambda part: inputs.x[boxes.slices(part, span)], inputs.mask, None, span)
     runs = [_runs(plan.axes.get(at), *ends) for at, ends in enumerate(box)]
     parts = list(itertools.product(*runs))
     if len(parts) == 1:
@@ -58,7 +58,7 @@ def _runs(axis: Axis | None, first: int, stop: int) -> Iterator[tuple[int, int]]
         first += count or 1
 
 
-def _pool_part(run: Run, plan: Plan, box: Box, held: Supply) -> Sequence[Array]:
+def _pool_part(run: Run, plan: Plan, box: Box, held: TileSource) -> Sequence[Array]:
     span = span_of(plan, box)
     output, *indices = run(_pooling_of(plan, box), Inputs(held.read(span), held.mask_of(span)))
     return [output, *(to_whole(plan, box, span, each) for each in indices)]

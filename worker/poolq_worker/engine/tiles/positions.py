@@ -9,7 +9,7 @@ from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import OutOfBounds
 from poolq_shared.pooling.plan import Plan
-from poolq_worker.engine.backend import STRAY_INDEX
+from poolq_worker.engine.interface import STRAY_INDEX
 
 Coordinates = dict[int, Array]  # In the whole input, for each pooled axis.
 

@@ -1,4 +1,4 @@
--- Time, keys and request records. Every script starts with the files of this folder.
+-- Time and request records. Every script starts with keys.py, and then the files of this folder.
 
 local call = redis.call
 
@@ -10,12 +10,6 @@ local TICK_LIMIT = 200
 local clock = call('TIME')
 local NOW = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local TIMESTAMP = string.format('%d.%06d', clock[1], clock[2])
-
-local function key(...)
-  return 'poolq:' .. table.concat({...}, ':')
-end
-
-local STATE, LEASES, TIMEOUTS, QUEUES = key('state'), key('leases'), key('timeouts'), key('queues')
 
 local function words(text)
   local list = {}
@@ -37,7 +31,7 @@ end
 
 -- A request's record exists from its submission until its last job has an outcome.
 local function find_request(id)
-  local flat = call('HGETALL', key('request', id))
+  local flat = call('HGETALL', keys.request(id))
   if #flat == 0 then return nil end
   local request = {}
   for i = 1, #flat, 2 do request[flat[i]] = flat[i + 1] end
@@ -51,12 +45,12 @@ local function update(request, changes)
     flat[#flat + 1] = field
     flat[#flat + 1] = value
   end
-  call('HSET', key('request', request.id), unpack(flat))
+  call('HSET', keys.request(request.id), unpack(flat))
 end
 
 -- The unfinished request that would hold this job, if it does.
 local function request_of_job(batch, index)
-  local id = call('ZREVRANGEBYSCORE', key('batch', batch, 'open'), index, '-inf', 'LIMIT', 0, 1)[1]
+  local id = call('ZREVRANGEBYSCORE', keys.open_requests(batch), index, '-inf', 'LIMIT', 0, 1)[1]
   local request = id and find_request(id)
   return request and contains(request.jobs, index) and request or nil
 end

@@ -4,7 +4,7 @@
 -- holds the unclaimed requests by sequence number, so a tick can tell which messages were lost.
 
 local function served_until(route)
-  return tonumber(call('ZRANGE', key('serving', route), -1, -1, 'WITHSCORES')[2]) or 0
+  return tonumber(call('ZRANGE', keys.serving(route), -1, -1, 'WITHSCORES')[2]) or 0
 end
 
 local function first_served(routes)
@@ -16,8 +16,8 @@ end
 -- Celery's task message (protocol 2) in kombu's envelope. Pushing it from here makes recording
 -- and publishing one step, which also works while Redis is full.
 local function push_message(request, queue, at_front)
-  local delivery = request.id .. '#' .. call('HINCRBY', STATE, 'deliveries', 1) .. '-' .. NOW
-  call(at_front and 'RPUSH' or 'LPUSH', key('queue', queue), cjson.encode({
+  local delivery = request.id .. '#' .. call('HINCRBY', keys.state, 'deliveries', 1) .. '-' .. NOW
+  call(at_front and 'RPUSH' or 'LPUSH', keys.queue(queue), cjson.encode({
     body = '[[' .. cjson.encode(request.id) .. '],{},{}]',
     ['content-type'] = 'application/json',
     ['content-encoding'] = 'utf-8',
@@ -29,7 +29,7 @@ local function push_message(request, queue, at_front)
     },
     properties = {
       delivery_tag = delivery,
-      delivery_info = {exchange = '', routing_key = 'queue:' .. queue},
+      delivery_info = {exchange = '', routing_key = string.sub(keys.queue(queue), #keys.PREFIX + 1)},
     },
   }))
 end
@@ -44,13 +44,13 @@ local function publish(request)
   update(request, {
     state = 'queued',
     queues = table.concat(queues, ' '),
-    sequence = again and request.sequence or call('HINCRBY', STATE, 'sequence', 1),
+    sequence = again and request.sequence or call('HINCRBY', keys.state, 'sequence', 1),
     missed = '',
   })
   for _, queue in ipairs(queues) do
-    call('ZADD', key('waiting', queue), request.sequence, request.id)
-    call('SADD', QUEUES, queue)
-    if ordered then call('SADD', key('movable', queue), request.id) end
+    call('ZADD', keys.waiting(queue), request.sequence, request.id)
+    call('SADD', keys.queues, queue)
+    if ordered then call('SADD', keys.movable(queue), request.id) end
     push_message(request, queue, again)
   end
 end
@@ -58,8 +58,8 @@ end
 -- Its messages stay behind: they stop at the claim, or a tick drops them.
 local function withdraw(request)
   for _, queue in ipairs(words(request.queues)) do
-    call('ZREM', key('waiting', queue), request.id)
-    if request.ordered == '1' then call('SREM', key('movable', queue), request.id) end
+    call('ZREM', keys.waiting(queue), request.id)
+    if request.ordered == '1' then call('SREM', keys.movable(queue), request.id) end
   end
 end
 
@@ -77,21 +77,22 @@ end
 
 local function watch_timeout(request)
   if request.queue_timeout ~= '' then
-    call('ZADD', TIMEOUTS, NOW + request.queue_timeout * 1000, request.id)
+    call('ZADD', keys.timeouts, NOW + request.queue_timeout * 1000, request.id)
   end
 end
 
--- A gate holds unfinished requests in order of arrival. Only its first `limit` are published.
+-- A gate enforces `max_async_requests`. It lists the unfinished requests that share that limit, in
+-- order of arrival, and only its first `limit` are published.
 local function enter_gate(request)
   if request.limit == '0' then return publish(request) end
-  local gate = key('gate', request.gate)
-  call('ZADD', gate, call('HINCRBY', STATE, 'sequence', 1), request.id)
+  local gate = keys.gate(request.gate)
+  call('ZADD', gate, call('HINCRBY', keys.state, 'sequence', 1), request.id)
   if call('ZCARD', gate) <= tonumber(request.limit) then publish(request) end
 end
 
 local function leave_gate(request)
   if request.limit == '0' then return end
-  local gate, last = key('gate', request.gate), request.limit - 1
+  local gate, last = keys.gate(request.gate), request.limit - 1
   call('ZREM', gate, request.id)
   local id = call('ZRANGE', gate, last, last)[1]
   local released = id and find_request(id)

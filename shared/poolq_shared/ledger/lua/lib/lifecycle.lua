@@ -8,12 +8,7 @@
 
 local GENERAL_ERROR, NETWORK_NOT_LOADED, UNEXPECTED, INFER_CANCELLED = -1, -3, -7, -13
 
-local OPEN_BATCHES, RECENT_BATCHES, MOST_RECENT = key('batches', 'open'), key('batches', 'recent'), 100
-
--- The key that lists the batches of the tiles of a batch's jobs.
-local function tiled_in(batch)
-  return key('batch', batch, 'tiled')
-end
+local MOST_RECENT = 100
 
 -- Lists a batch for operators. Tiles stand for their job's batch, which may not be recorded yet.
 local function list_batch(request, open)
@@ -21,23 +16,23 @@ local function list_batch(request, open)
   if request.parent then
     batch = string.match(request.parent, '^%x+')
     if open then
-      call('SADD', tiled_in(batch), request.batch)
-      call('PEXPIRE', tiled_in(batch), RETENTION_MS)
+      call('SADD', keys.tiled(batch), request.batch)
+      call('PEXPIRE', keys.tiled(batch), RETENTION_MS)
     end
-    open = open or call('EXISTS', key('batch', batch, 'open')) == 1
+    open = open or call('EXISTS', keys.open_requests(batch)) == 1
   end
-  if open then return call('ZADD', OPEN_BATCHES, 'NX', NOW, batch) end
-  call('ZREM', OPEN_BATCHES, batch)
-  call('ZADD', RECENT_BATCHES, NOW, batch)
-  call('ZREMRANGEBYRANK', RECENT_BATCHES, 0, -MOST_RECENT - 1)
-  call('PEXPIRE', RECENT_BATCHES, RETENTION_MS)
+  if open then return call('ZADD', keys.open_batches, 'NX', NOW, batch) end
+  call('ZREM', keys.open_batches, batch)
+  call('ZADD', keys.recent_batches, NOW, batch)
+  call('ZREMRANGEBYRANK', keys.recent_batches, 0, -MOST_RECENT - 1)
+  call('PEXPIRE', keys.recent_batches, RETENTION_MS)
 end
 
 -- A batch expires only while none of its requests is open.
 local function renew_batch(request)
   local batch = request.batch
-  local open = call('EXISTS', key('batch', batch, 'open')) == 1
-  for _, name in ipairs({key('batch', batch), key('batch', batch, 'outcomes')}) do
+  local open = call('EXISTS', keys.open_requests(batch)) == 1
+  for _, name in ipairs({keys.batch(batch), keys.outcomes(batch)}) do
     if open then call('PERSIST', name) else call('PEXPIRE', name, RETENTION_MS) end
   end
   list_batch(request, open)
@@ -45,9 +40,9 @@ end
 
 -- Publishes a parked request again, if its tiles are all finished or one is not OK.
 local function wake(request)
-  local tiles = key('batch', request.tiles)
+  local tiles = keys.batch(request.tiles)
   local spoilt = number_in(tiles, 'failed') + number_in(tiles, 'cancelled') > 0
-  if spoilt or call('EXISTS', key('batch', request.tiles, 'open')) == 0 then
+  if spoilt or call('EXISTS', keys.open_requests(request.tiles)) == 0 then
     update(request, {state = 'held', sequence = ''})
     enter_gate(request)
   end
@@ -63,9 +58,9 @@ local function open_request(fields, parked)
   fields.state, fields.queues, fields.token = 'held', '', ''
   fields.worker, fields.device, fields.started = '', '', ''
   update(request, fields)
-  call('ZADD', key('batch', request.batch, 'open'), string.match(request.jobs, '%d+'), request.id)
+  call('ZADD', keys.open_requests(request.batch), string.match(request.jobs, '%d+'), request.id)
   call('HINCRBY', request.inputs, 'open', 1)
-  call('HINCRBY', STATE, 'open', 1)
+  call('HINCRBY', keys.state, 'open', 1)
   watch_timeout(request)
   if parked then park(request) else enter_gate(request) end
 end
@@ -74,17 +69,17 @@ local cancel_jobs
 
 -- Stops the tiles of a job that is over. Unless it is OK, nobody will want what they hold.
 local function close_tiles(request)
-  for _, id in ipairs(call('ZREVRANGE', key('batch', request.tiles, 'open'), 0, -1)) do
+  for _, id in ipairs(call('ZREVRANGE', keys.open_requests(request.tiles), 0, -1)) do
     local tile = find_request(id)
     if tile.jobs ~= '' then cancel_jobs(tile, words(tile.jobs), '') end
   end
-  call('SREM', tiled_in(request.batch), request.tiles)
-  local batch, started = key('batch', request.batch), call('HGET', key('batch', request.tiles), 'started')
+  call('SREM', keys.tiled(request.batch), request.tiles)
+  local batch, started = keys.batch(request.batch), call('HGET', keys.batch(request.tiles), 'started')
   if started and tonumber(started) < number_in(batch, 'started') then
     call('HSET', batch, 'started', started) -- Its producer had fed tiles before it was recorded.
   end
   if request.jobs ~= '' and number_in(request.inputs, 'kept') == 0 then return end
-  for _, entry in ipairs(call('XRANGE', key('batch', request.tiles, 'outcomes'), '-', '+')) do
+  for _, entry in ipairs(call('XRANGE', keys.outcomes(request.tiles), '-', '+')) do
     local inputs, outputs = entry[2][6], entry[2][8]
     if number_in(inputs, 'open') == 0 then drop_store(inputs) end
     if outputs ~= '' then drop_store(outputs) end
@@ -93,12 +88,12 @@ end
 
 local function close_request(request)
   if request.state == 'queued' then withdraw(request) end
-  call('DEL', key('request', request.id))
+  call('DEL', keys.request(request.id))
   if request.tiles then close_tiles(request) end
-  call('ZREM', LEASES, request.id)
-  call('ZREM', TIMEOUTS, request.id)
-  call('ZREM', key('batch', request.batch, 'open'), request.id)
-  call('HINCRBY', STATE, 'open', -1)
+  call('ZREM', keys.leases, request.id)
+  call('ZREM', keys.timeouts, request.id)
+  call('ZREM', keys.open_requests(request.batch), request.id)
+  call('HINCRBY', keys.state, 'open', -1)
   if call('HINCRBY', request.inputs, 'open', -1) <= 0 then retire_inputs(request.inputs) end
   leave_gate(request)
   renew_batch(request)
@@ -108,18 +103,18 @@ end
 
 -- `tally` adds to the fleet's counters. A tile's share comes with the outcome of its job.
 local function append_outcomes(request, report, tally, count, failed, outputs)
-  call('XADD', key('batch', request.batch, 'outcomes'), '*',
+  call('XADD', keys.outcomes(request.batch), '*',
     'report', report, 'request', request.id, 'inputs', request.inputs, 'outputs', outputs or '',
     'attempts', request.attempts, 'worker', request.worker or '', 'device', request.device or '',
     'started', request.started or '', 'finished', TIMESTAMP)
-  call('HINCRBY', key('batch', request.batch), 'finished', count)
-  call('HSET', key('batch', request.batch), 'latest', TIMESTAMP)
+  call('HINCRBY', keys.batch(request.batch), 'finished', count)
+  call('HSET', keys.batch(request.batch), 'latest', TIMESTAMP)
   for name, increment in string.gmatch(request.parent and '' or tally, '(%S+) (%S+)') do
-    call('HINCRBY', STATE, name, increment)
+    call('HINCRBY', keys.state, name, increment)
   end
   if failed > 0 then
     call('HINCRBY', request.inputs, 'kept', failed)
-    call('HINCRBY', key('batch', request.batch), 'failed', failed)
+    call('HINCRBY', keys.batch(request.batch), 'failed', failed)
   end
 end
 
@@ -134,7 +129,7 @@ end
 -- A running request keeps its place in its gate until its attempt ends.
 function cancel_jobs(request, jobs, left)
   decide(request, jobs, INFER_CANCELLED, 'the job was cancelled')
-  call('HINCRBY', key('batch', request.batch), 'cancelled', #jobs)
+  call('HINCRBY', keys.batch(request.batch), 'cancelled', #jobs)
   free_jobs(request.inputs, jobs)
   update(request, {jobs = left})
   if left == '' and request.state ~= 'running' then close_request(request) end
@@ -146,14 +141,10 @@ local function fail(request, status, message)
   close_request(request)
 end
 
-local function outputs_of(id, token)
-  return key('outputs', id, token)
-end
-
 -- Ends the running attempt: its token no longer commits.
 local function abandon_attempt(request)
-  call('UNLINK', outputs_of(request.id, request.token))
-  call('ZREM', LEASES, request.id)
+  call('UNLINK', keys.outputs(request.id, request.token))
+  call('ZREM', keys.leases, request.id)
   update(request, {token = ''})
 end
 

@@ -24,9 +24,9 @@ HALVE = Pooling("max", 2)
 
 SCRIPT = """
 import sys, numpy as np
-from poolq_shared.plan import plan
+from poolq_shared.pooling.plan import plan
 from poolq_shared.pooling import Pooling
-from poolq_shared.tensors import Inputs
+from poolq_shared.arrays.inputs import Inputs
 from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.cpu import CpuBackend
 x = np.arange(660 * 550, dtype=np.float32).reshape(660, 550)

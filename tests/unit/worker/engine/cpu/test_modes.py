@@ -10,10 +10,10 @@ import pytest
 
 from poolq_shared.arrays.dtypes import DTYPES, is_float, output_dtype
 from poolq_shared.errors import OutOfBounds
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_shared.pooling.windows import Axis, adaptive_axis, sliding_axis
-from poolq_worker.engine.backend import Operands
 from poolq_worker.engine.cpu import CpuBackend, backend
+from poolq_worker.engine.interface import Operands
 from poolq_worker.engine.numpy import NumpyBackend
 
 FENCE = 1024

@@ -8,10 +8,10 @@ import numpy as np
 
 from poolq_shared.arrays.dtypes import DTYPES, SUPPORTED, is_float, output_dtype
 from poolq_shared.errors import ParameterMismatch
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_shared.pooling.windows import Axis, adaptive_axis, sliding_axis
-from poolq_worker.engine.backend import Operands
-from poolq_worker.engine.cuda.recipe import Target
+from poolq_worker.engine.cuda.recipe import Hardware
+from poolq_worker.engine.interface import Operands
 from poolq_worker.engine.numpy import NumpyBackend
 
 NUMBERS = [name for name in SUPPORTED if name != "bool"]
@@ -132,7 +132,7 @@ def check(strategy, problem, x=None, mask=None, indices=None, shift=0, dedicated
 
     operands = operands_for(problem, random_input(problem) if x is None else x, mask, indices)
     alignment = min(a.itemsize for a in operands if a is not None) if shift else 16
-    recipe = strategy(problem, Target(alignment, 1, dedicated))
+    recipe = strategy(problem, Hardware(alignment, 1, dedicated))
     assert_right(problem, on_gpu(Launch(recipe, 0), operands, shift)[1])
     return recipe.name
 

@@ -10,7 +10,7 @@ from poolq_shared.arrays.dtypes import FLOATS
 from poolq_shared.errors import OutOfBounds
 from poolq_shared.pooling.windows import adaptive_axis
 from poolq_worker.engine.cuda import gradients
-from poolq_worker.engine.cuda.recipe import Target
+from poolq_worker.engine.cuda.recipe import Hardware
 from tests.unit.worker.engine.cuda.harness import (
     assert_right,
     axis,
@@ -57,7 +57,7 @@ def test_random_geometry_matches_numpy(strategy, seed):
         adaptive = general and seed % 3 == 0
         problem = random_problem(rng, mode, FLOATS[seed % 4], adaptive, general, **fields)
         small = mode != "max" or np.prod([each.kernel for each in problem.axes]) < 256
-        if small and (general or gradients.fits_patches(problem, Target(16, 1, False))):
+        if small and (general or gradients.fits_patches(problem, Hardware(16, 1, False))):
             break
     check(strategy, *backward_of(problem), shift=seed % 5 == 0, dedicated=seed % 6 == 1)
 
@@ -89,7 +89,7 @@ def test_stray_index_is_found_in_any_block_and_then_forgotten(dedicated):
 
     forward = problem_of("max", "float32", 24, [axis(32, 3, 2, 1)] * 2, **KINDS[0][1])
     problem, gradient, _, good = backward_of(forward)
-    recipe = gradients.patches(problem, Target(16, 1, dedicated))
+    recipe = gradients.patches(problem, Hardware(16, 1, dedicated))
     assert [step.kernel for step in recipe.steps] == ["patches", "rest"]
     launch = Launch(recipe, 0)
     for plane in range(problem.outer):
@@ -120,7 +120,7 @@ def test_exactly_the_indices_outside_their_window_are_refused(axes, index_mode, 
 
     forward = problem_of("max", "float32", 1, axes, **indexed(index_mode, "int64"))
     problem, gradient, _, good = backward_of(forward)
-    launch = Launch(strategy(problem, Target(16, 1, False)), 0)
+    launch = Launch(strategy(problem, Hardware(16, 1, False)), 0)
 
     def refuses(run, *arguments):
         try:

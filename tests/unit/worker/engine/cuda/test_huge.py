@@ -2,7 +2,7 @@
 
 import pytest
 
-from poolq_worker.engine.backend import Operands
+from poolq_worker.engine.interface import Operands
 from tests.unit.worker.engine.cuda.harness import axis, indexed, problem_of
 
 pytestmark = pytest.mark.gpu

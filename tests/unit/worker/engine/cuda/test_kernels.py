@@ -10,7 +10,7 @@ from poolq_shared.arrays.dtypes import DTYPES, FLOATS, is_float
 from poolq_shared.errors import NetworkNotLoaded
 from poolq_shared.pooling.windows import adaptive_axis
 from poolq_worker.engine.cuda import columns, teams
-from poolq_worker.engine.cuda.recipe import Program, Target
+from poolq_worker.engine.cuda.recipe import Hardware, Program
 from poolq_worker.engine.cuda.strategies import choose
 from tests.unit.worker.engine.cuda.harness import (
     NUMBERS,
@@ -218,7 +218,7 @@ def test_norm_of_the_largest_number_is_finite(p, dtype):
 def test_kernel_that_does_not_compile_is_network_not_loaded():
     from poolq_worker.engine.cuda.launch import Launch
 
-    recipe = choose(problem_of("max", "int8", 1, [axis(4, 2)]), Target(16, 1, False))
+    recipe = choose(problem_of("max", "int8", 1, [axis(4, 2)]), Hardware(16, 1, False))
     with pytest.raises(NetworkNotLoaded, match="did not load"):
         Launch(replace(recipe, program=Program("teams.cu", ())), 0)
 
@@ -239,5 +239,5 @@ def test_ragged_shapes_and_settings_share_few_kernels(mode, fields, is_global):
     for sizes in np.random.default_rng(0).integers(8, 600, (1000, 2)).tolist():
         axes = [axis(n, n) if is_global else axis(n, 3, 2, 1) for n in sizes]
         problem = problem_of(mode, dtype, 64, axes, p=3 + 1 / sizes[0], **fields)
-        programs.add(choose(problem, Target(16, 132, False)).program)
+        programs.add(choose(problem, Hardware(16, 132, False)).program)
     assert len(programs) <= 20

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from poolq_worker.engine.cpu.values import State, Value
 
-Step = Callable[[State, State], State]
+Combine = Callable[[State, State], State]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Across:
         return [tuple(part.take(block) for part in state) for block in blocks]
 
     def fold(
-        self, step: Step, row: list[State], windows: int, taps: int, stride: int, gap: int
+        self, step: Combine, row: list[State], windows: int, taps: int, stride: int, gap: int
     ) -> list[State]:
         """Folds windows whose taps lie `gap` apart. Pairing the taps halves their number."""
         if taps == 1:

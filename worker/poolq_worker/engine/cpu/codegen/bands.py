@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 from poolq_worker.engine.cpu.codegen.memory import Memory
 from poolq_worker.engine.cpu.spec import BAND_SLACK
 from poolq_worker.engine.cpu.values import State, Value
@@ -49,7 +49,9 @@ def emit(kernel: Kernel, begin: Value, end: Value) -> None:
         item, plane_pitch = plane // d.out, h.size * w.size * inner
         deep = d.window(plane - item * d.out, plane_pitch, kernel.mode.inclusive)
         source = item * d.size * plane_pitch + deep.offset
-        row = Row(begin, end, source, (deep.taps,), deep.divisor, plane * h.out * w.out * inner, ())
+        row = OutputRow(
+            begin, end, source, (deep.taps,), deep.divisor, plane * h.out * w.out * inner, ()
+        )
         first, stop = (begin - plane * h.out).maximum(0), (end - plane * h.out).minimum(h.out)
         with code.loop(0, (stop - first + most_rows - 1) // most_rows) as number:
             top = first + number * most_rows
@@ -57,7 +59,13 @@ def emit(kernel: Kernel, begin: Value, end: Value) -> None:
 
 
 def _pool_band(
-    kernel: Kernel, plane: Row, band: _Buffer, spare: _Buffer, pitch: Value, top: Value, rows: Value
+    kernel: Kernel,
+    plane: OutputRow,
+    band: _Buffer,
+    spare: _Buffer,
+    pitch: Value,
+    top: Value,
+    rows: Value,
 ) -> None:
     code, h, w, inner = kernel.code, kernel.h, kernel.w, kernel.inner
     tall, wide = (axis.kernel or 1 for axis in kernel.spec.axes[1:])

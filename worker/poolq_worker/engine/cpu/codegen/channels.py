@@ -1,9 +1,9 @@
 """`channels`: any window. A vector runs along the channels of one pixel."""
 
-from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 
 
-def emit(kernel: Kernel, row: Row) -> None:
+def emit(kernel: Kernel, row: OutputRow) -> None:
     code = kernel.code
     # A looped fold waits for its own last step, unless several vectors are in flight.
     vectors = 4 if kernel.spec.axes[2].kernel is None else 2

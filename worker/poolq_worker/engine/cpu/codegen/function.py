@@ -17,18 +17,17 @@ from poolq_worker.engine.cpu.codegen import (
     spread,
     strips,
 )
-from poolq_worker.engine.cpu.codegen.code import Code
-from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 from poolq_worker.engine.cpu.codegen.memory import Memory
 from poolq_worker.engine.cpu.reducers.base import stored_as
 from poolq_worker.engine.cpu.spec import Spec
-from poolq_worker.engine.cpu.values import Value
+from poolq_worker.engine.cpu.values import Code, Value
 
 # Emits the code for a range of units of work.
 Strategy = Callable[[Kernel, Value, Value], None]
 
 
-def _by_rows(emit: Callable[[Kernel, Row], None]) -> Strategy:
+def _by_rows(emit: Callable[[Kernel, OutputRow], None]) -> Strategy:
     def strategy(kernel: Kernel, begin: Value, end: Value) -> None:
         with kernel.rows(begin, end) as row:
             emit(kernel, kernel.staged(row) if kernel.spec.staged else row)

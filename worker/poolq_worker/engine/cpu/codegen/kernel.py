@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from poolq_worker.engine.cpu.codegen.axes import Axis, Taps, Window
-from poolq_worker.engine.cpu.codegen.code import Code, Variable
 from poolq_worker.engine.cpu.codegen.memory import Memory
 from poolq_worker.engine.cpu.reducers.base import Reducer
 from poolq_worker.engine.cpu.spec import AXIS_FIELDS, OVERFLOWED, Spec
-from poolq_worker.engine.cpu.values import State, Value, bits
+from poolq_worker.engine.cpu.values import Code, State, Value, Variable, bits
 
 # A processor still follows shorter pieces as one stream.
 _SHORTEST_PIECE_BYTES = 384
@@ -21,7 +20,7 @@ Get = Callable[[Memory, Value, int], Value]
 
 
 @dataclass(frozen=True)
-class Row:
+class OutputRow:
     """Windows `begin` to `end` of one output row, and the input rows that lie under it."""
 
     begin: Value
@@ -54,7 +53,7 @@ class Kernel:
         return self.mode
 
     @contextmanager
-    def rows(self, begin: Value, end: Value) -> Iterator[Row]:
+    def rows(self, begin: Value, end: Value) -> Iterator[OutputRow]:
         """Loops over the rows of output pixels `begin` to `end`, and keeps writes below `end`."""
         code, d, h, w, inclusive = self.code, self.d, self.h, self.w, self.mode.inclusive
         self.y = replace(self.y, size=end * self.inner)
@@ -68,7 +67,7 @@ class Kernel:
                 tall, left = h.window(row - top, row_pitch, inclusive), row * w.out
                 source = item * d.size * plane_pitch + deep.offset + tall.offset
                 self.prefetch(source, [deep.taps], row_pitch, h.fresh(tall))
-                yield Row(
+                yield OutputRow(
                     begin=(begin - left).maximum(0),
                     end=(end - left).minimum(w.out),
                     source=source,
@@ -97,7 +96,7 @@ class Kernel:
         size = scratch.size // count
         return tuple(scratch.part(size * i, size) for i in range(count))
 
-    def staged(self, row: Row) -> Row:
+    def staged(self, row: OutputRow) -> OutputRow:
         """Folds a row's input rows into scratch memory, for windows that would each do so again."""
         stage = self.scratch_arrays(len(self.reducer.start()))
         with self.code.loop(0, self.w.size * self.inner, 2 * self.lanes) as at:
@@ -105,7 +104,7 @@ class Kernel:
                 memory.write(at, value)
         return replace(row, source=self.code.constant(0), taps=(), stage=stage)
 
-    def fold(self, row: Row, at: Value, lanes: int, *across: Taps) -> State:
+    def fold(self, row: OutputRow, at: Value, lanes: int, *across: Taps) -> State:
         """Folds the vectors that start `at` elements into each input row, and `across` from it."""
         first = row.source + at
         levels = [taps for taps in (*row.taps, *across) if taps.most != 1]
@@ -191,7 +190,7 @@ class Kernel:
         """Empties the lanes outside `mask`."""
         return tuple(map(mask.where, state, self.reducer.start()))
 
-    def finish(self, row: Row, at: Value, state: State, count: Value, live: int) -> None:
+    def finish(self, row: OutputRow, at: Value, state: State, count: Value, live: int) -> None:
         """Writes results `at` elements into the output row. Lanes from `live` on are undefined.
 
         Spare lanes spill over later results, so a strategy must write in ascending order.

@@ -1,15 +1,14 @@
 """`mode`, the most frequent label: `vote` for small windows and `tally` for any."""
 
-from poolq_worker.engine.cpu.codegen.code import Variable
-from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 from poolq_worker.engine.cpu.codegen.taps import Batch, Tap, batches
-from poolq_worker.engine.cpu.values import State, Value
+from poolq_worker.engine.cpu.values import State, Value, Variable
 
 # 2**64 over the golden ratio: a product with it spreads any run of labels evenly.
 _SPREAD = 0x9E37_79B9_7F4A_7C15
 
 
-def vote(kernel: Kernel, row: Row) -> None:
+def vote(kernel: Kernel, row: OutputRow) -> None:
     """Compares every pair of taps, for a vector of windows and without a branch."""
     with batches(kernel, row, kernel.lanes) as batch:
         taps: list[Tap] = []

@@ -10,8 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core.cgutils import alloca_once, get_or_insert_function
 
-from poolq_worker.engine.cpu.codegen.code import Code
-from poolq_worker.engine.cpu.values import Value, bits, llvm_type
+from poolq_worker.engine.cpu.values import Code, Value, bits, llvm_type
 
 _AHEAD_BYTES = 8192
 _LINE_BYTES = 64

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from poolq_worker.engine.cpu.codegen.code import Variable
-from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 from poolq_worker.engine.cpu.codegen.taps import Tap, batches
 from poolq_worker.engine.cpu.reducers.extremes import Extreme
-from poolq_worker.engine.cpu.values import bits
+from poolq_worker.engine.cpu.values import Variable, bits
 
 
-def emit(kernel: Kernel, row: Row) -> None:
+def emit(kernel: Kernel, row: OutputRow) -> None:
     code, extreme, signed = kernel.code, kernel.mode, kernel.spec.position or "int64"
     assert isinstance(extreme, Extreme)
     indices = replace(kernel.arrays["indices"], size=kernel.y.size)

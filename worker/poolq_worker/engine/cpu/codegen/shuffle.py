@@ -4,13 +4,12 @@ The input under them is loaded once, folded down its rows, and folded across by 
 leaving the registers.
 """
 
-from poolq_worker.engine.cpu.codegen.across import Across, Step
-from poolq_worker.engine.cpu.codegen.code import Variable
-from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
-from poolq_worker.engine.cpu.values import State
+from poolq_worker.engine.cpu.codegen.across import Across, Combine
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
+from poolq_worker.engine.cpu.values import State, Variable
 
 
-def emit(kernel: Kernel, row: Row) -> None:
+def emit(kernel: Kernel, row: OutputRow) -> None:
     code, w, reducer, lanes = kernel.code, kernel.w, kernel.reducer, kernel.lanes
     axis, inner = kernel.spec.axes[2], kernel.spec.inner or 1
     taps, stride, dilation = axis.kernel or 1, axis.stride or 1, axis.dilation or 1
@@ -22,7 +21,7 @@ def emit(kernel: Kernel, row: Row) -> None:
     windows = max(range(1, lanes // inner + 1), key=lambda n: n / (-(-reach(n) // lanes) + 1))
     span = -(-reach(windows) // lanes) * lanes
 
-    def across(step: Step, state: State) -> State:
+    def across(step: Combine, state: State) -> State:
         shuffler = Across(inner, lanes)
         return shuffler.fold(step, shuffler.registers(state), windows, taps, stride, dilation)[0]
 

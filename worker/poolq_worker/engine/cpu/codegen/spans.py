@@ -1,10 +1,10 @@
 """`spans`: wide, global or adaptive windows over few channels. A vector runs along one window."""
 
 from poolq_worker.engine.cpu.codegen.axes import Taps
-from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 
 
-def emit(kernel: Kernel, row: Row) -> None:
+def emit(kernel: Kernel, row: OutputRow) -> None:
     code, reducer, inner = kernel.code, kernel.reducer, kernel.spec.inner or 1
     lanes = (kernel.spec.lanes or kernel.lanes) * inner
     with code.loop(row.begin, row.end) as i:

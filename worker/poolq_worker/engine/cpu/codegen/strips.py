@@ -5,11 +5,11 @@ taps at a time are folded across all the channels, into totals in scratch memory
 """
 
 from poolq_worker.engine.cpu.codegen.axes import Taps
-from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 from poolq_worker.engine.cpu.spec import STRIP_TAPS
 
 
-def emit(kernel: Kernel, row: Row) -> None:
+def emit(kernel: Kernel, row: OutputRow) -> None:
     code, reducer, inner, lanes = kernel.code, kernel.reducer, kernel.inner, 4 * kernel.lanes
     totals = kernel.scratch_arrays(len(reducer.start()))
     with code.loop(row.begin, row.end) as i:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from poolq_worker.engine.cpu.codegen.across import Across
 from poolq_worker.engine.cpu.codegen.axes import Axis, Window
-from poolq_worker.engine.cpu.codegen.kernel import Kernel, Row
+from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 from poolq_worker.engine.cpu.values import Value
 
 
@@ -39,7 +39,7 @@ class _Place:
     index: Value
 
 
-def batches(kernel: Kernel, row: Row, lanes: int) -> AbstractContextManager[Batch]:
+def batches(kernel: Kernel, row: OutputRow, lanes: int) -> AbstractContextManager[Batch]:
     """Loops over a row's windows. A vector holds several if `inner` is a constant."""
     if kernel.spec.inner is None:
         return _along_channels(kernel, row, min(lanes, kernel.spec.lanes or 1))
@@ -47,7 +47,7 @@ def batches(kernel: Kernel, row: Row, lanes: int) -> AbstractContextManager[Batc
 
 
 @contextmanager
-def _along_channels(kernel: Kernel, row: Row, lanes: int) -> Iterator[Batch]:
+def _along_channels(kernel: Kernel, row: OutputRow, lanes: int) -> Iterator[Batch]:
     code, signed = kernel.code, kernel.spec.position or "int32"
 
     def read(visit: Callable[[Tap], None], place: _Place) -> None:
@@ -68,7 +68,7 @@ def _along_channels(kernel: Kernel, row: Row, lanes: int) -> Iterator[Batch]:
 
 
 @contextmanager
-def _along_row(kernel: Kernel, row: Row, lanes: int) -> Iterator[Batch]:
+def _along_row(kernel: Kernel, row: OutputRow, lanes: int) -> Iterator[Batch]:
     code, w, spec = kernel.code, kernel.w, kernel.spec
     axis, inner, signed = spec.axes[2], spec.inner or 1, spec.position or "int32"
     taps, stride, dilation = axis.kernel or 1, axis.stride or 1, axis.dilation or 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_worker.engine.cpu.reducers.base import Reducer
 from poolq_worker.engine.cpu.reducers.extremes import extreme_for
 from poolq_worker.engine.cpu.reducers.partial import partial_for

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from poolq_shared.arrays.dtypes import NAMES
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_worker.engine.cpu import halves
 from poolq_worker.engine.cpu.reducers.base import Reducer, stored_as
 

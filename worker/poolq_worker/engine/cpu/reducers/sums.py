@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from poolq_shared.arrays.dtypes import DTYPES, NAMES, is_float
-from poolq_shared.pooling.problem import Problem
+from poolq_shared.pooling.plan import Problem
 from poolq_worker.engine.cpu.reducers.base import FLOAT32_CHAIN, FLOAT64_CHAIN, Reducer
 
 if TYPE_CHECKING:
