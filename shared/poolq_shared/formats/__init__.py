@@ -5,7 +5,6 @@ from pathlib import Path
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array, DType
-from poolq_shared.errors import Unsupported
 from poolq_shared.formats.catalog import (
     format_for,
     is_known,

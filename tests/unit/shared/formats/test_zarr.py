@@ -10,12 +10,16 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
+from poolq import Pooling
 from poolq_shared import errors, formats
 from poolq_shared.arrays.boxes import cut, slices, whole
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.formats import ome
 from poolq_shared.formats.interface import ArraySpec
 from poolq_shared.formats.metadata import AxisScale, Metadata
 from poolq_shared.formats.zarr import create, open_writable
+from poolq_shared.jobs.arguments import Arguments
+from poolq_shared.jobs.prepare import ThisProcess, prepare
 
 VOLUME = np.random.default_rng(0).integers(0, 2**16, (6, 20, 24), np.uint16)
 PART = ((1, 5), (3, 17), (7, 24))
@@ -143,8 +147,10 @@ def test_axes_take_omes_order(metadata, order, names):
     ("name", "layout"), [("y.npy", "HW"), ("y.zarr", "WC"), ("y.ome.zarr", "???HW")]
 )
 def test_a_pyramid_that_ome_zarr_cannot_hold_is_refused(name, layout):
+    pooling = Pooling("max", 2, layout=layout.replace("???", "ABE"))
+    job = Arguments(np.ones((4,) * len(layout), "uint8"), pooling, Path(name), levels=1)
     with pytest.raises(errors.Unsupported, match="OME-Zarr"):
-        formats.check_pyramid(Path(name), (4,) * len(layout), VOLUME.dtype, Metadata(layout))
+        prepare(job, ModelConfig(), ThisProcess(2**30)).__enter__()
 
 
 @pytest.mark.parametrize("linked", ["c/0/0/0", "c", "zarr.json"])
