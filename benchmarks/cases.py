@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from poolq import Pooling
+from poolq_shared.pooling.pooling import Pooling
 
 
 @dataclass(frozen=True)

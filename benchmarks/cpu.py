@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.cases import CPU_CASES, CPU_WORK, Case
-from poolq import Pooling
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.host.cores import cpu_name
 from poolq_shared.pooling.plan import plan_for
+from poolq_shared.pooling.pooling import Pooling
 from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.numpy import NumpyBackend
 

@@ -7,7 +7,7 @@ import cupy
 
 from benchmarks import cpu
 from benchmarks.cases import GPU_CASES, GPU_WORK, Case
-from poolq import Pooling
+from poolq_shared.pooling.pooling import Pooling
 
 CASES = GPU_CASES
 PEERS = ("cudnn", "pytorch")

@@ -11,13 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from poolq import Pooling
 from poolq_shared.arrays.boxes import slices
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Row, Target
-from poolq_shared.pooling.pooling import pooling_to_dict
+from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
 from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.tiling.tiles import Grid
 from tests.processes import ROOT

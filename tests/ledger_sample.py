@@ -9,7 +9,8 @@ import time
 
 import numpy as np
 
-from poolq import ModelConfig, Pooling
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.wire.messages import FORMAT
 from tests.marks import BUG, FAULTY, SLEEP, marked, plain
 from tests.processes import ROOT, Fleet, wait_until

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 
-from poolq import Pooling
+from poolq_shared.pooling.pooling import Pooling
 from tests.oracle import NoWindow, is_float, oracle_indices, windows_of
 
 FLOATS = [np.dtype(t) for t in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)]

@@ -3,56 +3,23 @@
 The names below are the public interface. The modules of this package are private.
 """
 
-from poolq.batch import Batch
-from poolq.client import Client, connect, local
-from poolq.direct import pool
-from poolq.job import Job
-from poolq.outcome import Outcome
-from poolq_shared.config.model_config import ModelConfig
-from poolq_shared.errors import (
-    GeneralError,
-    InferCancelled,
-    InferNotStarted,
-    NetworkNotLoaded,
-    NetworkNotRead,
-    NotAllocated,
-    NotFound,
-    OutOfBounds,
-    ParameterMismatch,
-    PoolqError,
-    RequestBusy,
-    ResultNotReady,
-    Unexpected,
-    Unsupported,
-)
-from poolq_shared.pooling.pooling import Pooling
-from poolq_shared.status import StatusCode
+from importlib import import_module
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Batch",
-    "Client",
-    "GeneralError",
-    "InferCancelled",
-    "InferNotStarted",
-    "Job",
-    "ModelConfig",
-    "NetworkNotLoaded",
-    "NetworkNotRead",
-    "NotAllocated",
-    "NotFound",
-    "OutOfBounds",
-    "Outcome",
-    "ParameterMismatch",
-    "Pooling",
-    "PoolqError",
-    "RequestBusy",
-    "ResultNotReady",
-    "StatusCode",
-    "Unexpected",
-    "Unsupported",
-    "connect",
-    "local",
-    "pool",
-]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from poolq.public import *  # noqa: F403
+else:
+    # They load on first use, so that the command can take care of Ctrl-C before NumPy loads.
+
+    def __getattr__(name: str) -> object:
+        if name == "__all__" or name[0].isupper() or name in ("connect", "local", "pool"):
+            public = import_module("poolq.public")
+            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'poolq' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

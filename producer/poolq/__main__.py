@@ -1,5 +1,38 @@
-"""`python -m poolq` is the `poolq` command."""
+"""The `poolq` command's start, which takes care of Ctrl-C before it loads anything."""
 
-from poolq.cli import main
+import os
+import signal
+import sys
+import time
 
-main()
+# A key that is held down repeats, which must not break off the tidying up after its first press.
+_QUIET_SECONDS = 10
+
+
+def main() -> None:
+    is_heeded = signal.getsignal(signal.SIGINT) != signal.SIG_IGN
+    presses: list[float] = []
+
+    def interrupt(*_: object) -> None:
+        if not presses or time.monotonic() - presses[-1] > _QUIET_SECONDS:
+            presses.append(time.monotonic())
+            raise KeyboardInterrupt
+
+    if is_heeded:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    from poolq import cli
+
+    try:
+        if is_heeded:
+            signal.signal(signal.SIGINT, interrupt)
+        cli.main()
+    except BaseException:  # A library may turn an interruption into any error.
+        if presses:
+            sys.exit(130)
+        raise
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+if __name__ == "__main__":
+    main()

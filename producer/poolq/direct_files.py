@@ -48,18 +48,27 @@ def run_direct(
             outcomes.append(outcome)
             advance(index + 1, "")
     if stack is not None and targets:
-        stack.finish(targets)
+        try:
+            stack.finish(targets, len(jobs) - len(targets))
+        except PoolqError as error:
+            return [
+                o if o.status else Outcome(o.index, error.status, error.message) for o in outcomes
+            ]
     return outcomes
 
 
 def _run(job: PreparedJob, target: Target, stack: Stack | None) -> list[Stage]:
     source, pool = job.tile_source().opened, tile_pooler(job.config)
     if job.tile_memory and stack is None:
-        assembly = DiskAssembly.begin(target, job.blueprint())
-        stages = run_rounds(assembly, source, pool) or []
-        assembly.publish()
+        stages: list[Stage] = []
+        with records.unless_done(target):
+            assembly = DiskAssembly.begin(target, job.blueprint())
+            stages = run_rounds(assembly, source, pool) or []
+            job.check_unchanged()
+            assembly.publish()
     else:
         arrays, stages = run_tile(job.plans[0], whole_tile(job.plans[0]), source, pool)
+        job.check_unchanged()
         watch = Stopwatch()
         if stack is not None:
             stack.rows.save([(target, arrays[0])])

@@ -36,3 +36,8 @@ MAX_KEY_LENGTH = 1024
 
 # The silence after which the producer of an unfinished submission is taken for dead.
 SILENT_SECONDS = 60
+
+
+# Chunks of fewer elements than this are tiny. A file may state that many, or one for each byte.
+TINY_CHUNK = 1024
+MAX_TINY_CHUNKS = 100_000

@@ -1,7 +1,22 @@
 """`python -m poolq_worker`: the process behind `poolq worker` and `poolq.local()`."""
 
+import os
+import signal
+import sys
+import threading
+
+
+def _stop_at_ctrl_c() -> None:
+    """Ctrl-C means SIGTERM. It stays blocked elsewhere, so it reaches no import and no child."""
+    signal.sigwait({signal.SIGINT})
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # Celery has not started yet.
+        os._exit(130)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
 if __name__ == "__main__":
-    import sys
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    threading.Thread(target=_stop_at_ctrl_c, daemon=True).start()
 
     from poolq_worker.celery_app.startup import main
 

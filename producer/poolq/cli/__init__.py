@@ -1,10 +1,13 @@
 """The `poolq` command."""
 
+import io
 import sys
+from typing import Any
 
 import click
 
 from poolq import __version__
+from poolq.cli import options
 from poolq.cli.commands.batches import cancel, retry, wait
 from poolq.cli.commands.plan import plan
 from poolq.cli.commands.run import run, submit
@@ -14,7 +17,16 @@ from poolq.cli.display.terminal import say
 from poolq_shared.errors import PoolqError
 
 
+class _Commands(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None:
+            options.note_repeats(command, rest)
+        return name, command, rest
+
+
 @click.group(
+    cls=_Commands,
     commands=[run, submit, worker, plan, devices, status, wait, cancel, retry, metrics, health],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -27,6 +39,8 @@ def poolq() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Its locale may lack a name's letters.
     try:
         code = poolq.main(prog_name="poolq", standalone_mode=False)
     except click.ClickException as error:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from poolq.cli.manifest import reader as manifest
-from poolq.cli.options import settings_from, together
+from poolq.cli.options import as_text, settings_from, together
 from poolq.submit.output_names import into_folder, onto_stack, without_clashes
 from poolq_shared import formats
 from poolq_shared.errors import NotFound, ParameterMismatch
@@ -30,7 +30,12 @@ input_options = together(
         metavar="FILE",
         help="CSV or JSON Lines with a row for each input, and perhaps its output and settings.",
     ),
-    click.option("--key", help="The array to read, in a file that holds several."),
+    click.option(
+        "--key",
+        type=as_text,
+        metavar="NAME",
+        help="The array to read, in a file that holds several.",
+    ),
     click.option(
         "--levels",
         type=click.IntRange(0, MAX_LEVELS),

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from poolq.cli.display.terminal import printable
+from poolq.cli.display.terminal import printable, say
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.config.worker_settings import DEFAULT_URL, URL_VARIABLE
 from poolq_shared.errors import PoolqError
@@ -144,3 +144,30 @@ def settings_from(flags: dict[str, Any]) -> tuple[Pooling, ModelConfig]:
         raise click.UsageError(f"Missing option '--mode': give one of {', '.join(MODES)}.")
     with as_usage_error():
         return Pooling(**given(Pooling, flags)), config_from(flags)
+
+
+def note_repeats(command: click.Command, words: list[str]) -> None:
+    """Says which value counts, where a flag that takes one is given several."""
+    flags = [each for each in command.params if isinstance(each, click.Option)]
+    single = [flag for flag in flags if not flag.is_flag and not flag.multiple]
+    copies: list[click.Parameter] = [
+        click.Option(
+            [*flag.opts, str(flag.name)], is_flag=flag.is_flag or None, multiple=not flag.is_flag
+        )
+        for flag in flags
+    ]
+    values = (
+        click.Command(None, params=copies)
+        .make_context(None, [*words], resilient_parsing=True)
+        .params
+    )
+    for flag in single:
+        if len(set(texts := list(values[str(flag.name)] or ()))) > 1:
+            name = max(flag.opts, key=lambda name: name in words)
+            shown = "" if flag.name == "redis" else f", {texts[-1]},"  # It may hold a password.
+            say(f"{name} is given {len(texts)} times; the last{shown} is used.")
+
+
+def as_text(word: str) -> str:
+    """A word of the command line, whose letters an ASCII locale has left as bytes."""
+    return word.encode(errors="surrogateescape").decode(errors="replace")

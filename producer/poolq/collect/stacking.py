@@ -20,7 +20,7 @@ def finish_stack(server: Server, batch: str, results: Sequence[Result], *, owner
     if not owner and batches.noted(server, batch, "growing"):
         raise GeneralError("the stack's producer has not submitted all its inputs")
     rows = [result.target for result in results if result.target and result.target.row]
-    batches.note(server, batch, "stacked", Stack.of(rows[0]).finish(rows))
+    batches.note(server, batch, "stacked", Stack.of(rows[0]).finish(rows, len(results) - len(rows)))
 
 
 def save_rows(results: Sequence[Result], fetched: Sequence[object]) -> PoolqError | None:

@@ -19,12 +19,14 @@ from poolq_shared.wire.messages import Worker
 
 # These are reported even at 0, since an autoscaler cannot act on a series that is missing.
 _USUAL_DEVICES = (ANY, "CPU", "GPU")
+# A silent Redis is tried twice, which must end well within the 10 s that Prometheus waits.
+_TIMEOUT = 2
 
 
 def serve(url: str | None, host: str, port: int) -> int:
     """Serves from a thread, and returns the port."""
     registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Ledger(Server(resolve_url(url))))
+    registry.register(_Ledger(Server(resolve_url(url), _TIMEOUT)))
     return start_http_server(port, host, registry)[0].server_port
 
 

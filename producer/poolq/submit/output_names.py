@@ -30,8 +30,9 @@ def onto_stack(stack: Path, jobs: Iterable[Arguments]) -> Iterable[Arguments]:
     """Gives each job a row. Its id is its name, or its path as given, or its index."""
     check_stack(stack)
     for index, arguments in enumerate(jobs):
-        name = arguments.name or (arguments.x if isinstance(arguments.x, PATHS) else str(index))
-        yield arguments._replace(out=stack, row=Row(index, stored_path(name)))
+        name = arguments.x if isinstance(arguments.x, PATHS) else str(index)
+        given = arguments.name and arguments.name.encode(errors="surrogateescape")
+        yield arguments._replace(out=stack, row=Row(index, stored_path(given or name)))
 
 
 def without_clashes(jobs: Iterable[Arguments]) -> Iterable[Arguments]:
@@ -49,6 +50,8 @@ def without_clashes(jobs: Iterable[Arguments]) -> Iterable[Arguments]:
             yield arguments
             continue
         source = name_of(arguments.x)
+        for extra in (arguments.mask, arguments.indices):
+            inputs.update([resolve(extra)] if isinstance(extra, Path) else [])
         if source is not None:
             inputs.add(real_source := resolve(source))
             if real_source in outputs:

@@ -116,7 +116,7 @@ class Packer:
         for array in arrays:
             sent += array.nbytes
         room = sent if by_worker else sent + output_bytes
-        is_large = sent > CHUNK and not spec.stamp
+        is_large = sent > CHUNK and spec.x is not None and not (spec.stamp or spec.tiling)
         if is_large and (segment := self._session.segment(room + _SEGMENT_SLACK, block=block)):
             self._segments[spec.index] = segment
             arrays, room = payload.move_to(segment, spec, arrays), 0

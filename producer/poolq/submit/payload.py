@@ -1,16 +1,20 @@
 """Describes a job for the wire, and picks the arrays that travel with it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+import numpy as np
 from msgspec.structs import replace
 
-from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.dtypes import Array, native
 from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.errors import PoolqError
 from poolq_shared.host import shared_memory
 from poolq_shared.host.shared_memory import Place
-from poolq_shared.jobs.arguments import Arguments, name_of
+from poolq_shared.jobs.arguments import Arguments, extras_of, name_of
 from poolq_shared.jobs.prepare import PreparedJob
 from poolq_shared.ledger.stores import PLACEHOLDER
+from poolq_shared.limits import MAX_RANK
 from poolq_shared.outputs.target import Target, stored_path
 from poolq_shared.wire.messages import JobSpec
 from poolq_shared.wire.tensors import describe, for_travel, may_halve, tensor_of
@@ -23,12 +27,17 @@ def spec_of(index: int, arguments: Arguments, target: Target | None) -> JobSpec:
     return spec
 
 
-def bare_spec(index: int, arguments: Arguments, target: Target | None) -> JobSpec:
-    """What is recorded, for a retry, of a job whose arrays do not travel with it."""
-    spec = spec_of(index, arguments, target)
-    if arguments.mask is not None or arguments.indices is not None:
-        spec.source = b""  # They are not stored, so a retry must not run without them.
-    return spec
+def keep_for_retry(spec: JobSpec, arguments: Arguments, most: float) -> list[Array]:
+    """The mask and indices of a job whose `x` does not travel, if they fit in `most` bytes."""
+    with suppress(PoolqError):
+        extras = [a if a is None else np.asarray(a, native(a.dtype)) for a in extras_of(arguments)]
+        arrays = [array for array in extras if array is not None]
+        fits = all(array.ndim <= MAX_RANK for array in arrays)
+        if spec.source and fits and sum(array.nbytes for array in arrays) <= most:
+            spec.mask, spec.indices = (a if a is None else describe(a) for a in extras)
+            return arrays
+    spec.source = b""  # A retry must not run without them.
+    return []
 
 
 def attach(spec: JobSpec, job: PreparedJob, inputs: Inputs) -> list[Array]:
@@ -36,7 +45,8 @@ def attach(spec: JobSpec, job: PreparedJob, inputs: Inputs) -> list[Array]:
     x, mask, indices = inputs
     if x is None:
         spec.x = tensor_of(job.source.shape, job.plans[0].problem.dtype)
-        spec.stamp = job.file.stamp if job.file else None
+        if job.file is not None and job.reads:
+            spec.stamp, spec.history = job.file.version.stamp, job.file.version[2:]
     else:
         spec.x, x = for_travel(x, may_halve(job.config, job.pooling))
     spec.mask, spec.indices = (None if a is None else describe(a) for a in (mask, indices))

@@ -16,6 +16,8 @@ from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
 from poolq_shared.wire.messages import JobSpec, Request, Result, decode_request
 
+_NOT_KEPT = "; Redis does not hold all its inputs for a retry, so submit it again"
+
 
 def resubmit_failed(session: Session, old: Collector) -> Collector:
     server = session.server
@@ -74,7 +76,8 @@ def _add_again(
             # A file is read anew, as it may have been put right.
             submission.add(arguments._replace(x=arguments.x or x, mask=mask, indices=indices))
         else:
-            submission.add_refused(arguments, error_for(result.status, result.message))
+            note = "" if _NOT_KEPT in result.message else _NOT_KEPT
+            submission.add_refused(arguments, error_for(result.status, result.message + note))
 
 
 def _arguments_of(spec: JobSpec, like: Arguments, joins: str) -> Arguments:

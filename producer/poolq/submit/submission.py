@@ -13,14 +13,16 @@ from poolq.submit.session import Session
 from poolq.submit.tile_sender import TileSender
 from poolq.submit.worker_view import WorkerView
 from poolq_shared.arrays import boxes
+from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import PoolqError, RequestBusy, naming
 from poolq_shared.jobs.arguments import Arguments, name_of
 from poolq_shared.jobs.prepare import PreparedJob, prepare
 from poolq_shared.ledger import recording
-from poolq_shared.ledger.connection import Unreachable, outages_until
+from poolq_shared.ledger.connection import LedgerError, outages_until
 from poolq_shared.ledger.stores import CHUNK
+from poolq_shared.outputs import records
 from poolq_shared.outputs.records import UP_TO_DATE
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Target, stored_path
@@ -28,6 +30,9 @@ from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
 from poolq_shared.wire.messages import JobSpec, Result, Tiling, failure
 from poolq_shared.wire.tensors import Tensor, describe
+
+# Masks that only a retry would need must not crowd the jobs of their batch out of Redis.
+_MOST_KEPT_BYTES = 2**26
 
 
 class Submission:
@@ -50,6 +55,7 @@ class Submission:
         self._view = WorkerView(session, config)
         self._views = {config: self._view}
         self._stack: Stack | None = None
+        self._kept_bytes = 0
         # The kind of the last job, if it was a small array, and what it was packed with.
         self._last: tuple[object, Tensor | None, Pooling, ModelConfig, int] | None = None
         counter = PackCounter(expected, 1 if single else self.slots)
@@ -108,7 +114,7 @@ class Submission:
             try:
                 job = stack.enter_context(preparing)
                 inputs = self._load(job)
-            except Unreachable:
+            except LedgerError:
                 raise
             except PoolqError as error:
                 self.add_refused(arguments, error)
@@ -125,8 +131,9 @@ class Submission:
         index, out = self._packer.total, arguments.out
         target = Target(stored_path(out), arguments.overwrite, row=arguments.row) if out else None
         result = failure(index, naming(error, arguments.x) if name_of(arguments.x) else error)
-        spec, config = payload.bare_spec(index, arguments, target), arguments.config or self._config
-        self._packer.append(spec, arguments.pooling, config, settled=result)
+        spec, config = payload.spec_of(index, arguments, target), arguments.config or self._config
+        kept = self._keep_for_retry(spec, arguments)
+        self._packer.append(spec, arguments.pooling, config, kept, settled=result)
 
     def prepare(self, arguments: Arguments) -> AbstractContextManager[PreparedJob]:
         """Raises at once, and not on entry, if the batch's stack may not be written."""
@@ -151,7 +158,15 @@ class Submission:
         """Reads `x`, if it travels whole."""
         if job.is_done or job.reads or job.tile_memory:
             return Inputs(None, job.mask, job.indices)
-        return Inputs(job.tile_source().read(boxes.whole(job.source.shape)), job.mask, job.indices)
+        x = job.tile_source().read(boxes.whole(job.source.shape))
+        job.check_unchanged()
+        return Inputs(x, job.mask, job.indices)
+
+    def _keep_for_retry(self, spec: JobSpec, arguments: Arguments) -> list[Array]:
+        most = min(_MOST_KEPT_BYTES, self._session.most_room / 4) - self._kept_bytes
+        arrays = payload.keep_for_retry(spec, arguments, max(most, 0))
+        self._kept_bytes += sum(array.nbytes for array in arrays)
+        return arrays
 
     def _append(self, job: PreparedJob, inputs: Inputs, *, block: bool) -> None:
         index = self._packer.total
@@ -171,7 +186,7 @@ class Submission:
         """A tiled job has a request to itself."""
         self._packer.flush()
         index, gate = self._packer.total, gate_of(self._owner, job.config)
-        spec = payload.bare_spec(index, job.arguments, job.target)
+        spec = payload.spec_of(index, job.arguments, job.target)
         payload.attach(spec, job, Inputs(None))
         with ExitStack() as on_error:
             try:
@@ -185,11 +200,16 @@ class Submission:
                     spec.tiling = Tiling(sender.blueprint, sender.collector.batch, gate, fed=True)
                     self.collector.tiles[index] = sender.collector
                     on_error.callback(self.collector.tiles.pop, index, None)
-            except (RequestBusy, Unreachable):  # These are no fault of the job.
+            except (RequestBusy, LedgerError):  # These are no fault of the job.
                 raise
             except PoolqError as error:  # It depends on the fleet, so it is an outcome.
                 on_error.close()
-                self.add_refused(job.arguments, error)
+                if job.target is not None and not job.target.row and records.is_done(job.target):
+                    job.is_done = True  # Another run of it was quicker.
+                    self._append(job, Inputs(None), block=block)
+                else:
+                    self.add_refused(job.arguments, error)
                 return
-            self._packer.append(spec, job.pooling, job.config, block=block)
+            kept = self._keep_for_retry(spec, job.arguments)
+            self._packer.append(spec, job.pooling, job.config, kept, block=block)
             on_error.pop_all()

@@ -48,12 +48,13 @@ class TileSender:
         source, collector = self._job.tile_source().opened, self.collector
         while run_rounds(self._assembly, source, _copy, self._send_round) is None:
             if self._is_last:
-                return
+                break
             while self._checked < collector.size:
                 collector.wait(
                     lambda: len(collector.arrivals) > self._checked, math.inf, "the tiles"
                 )
                 self._raise_failure()
+        self._job.check_unchanged()
 
     def abandon(self) -> None:
         with suppress(PoolqError), outages_until(0):
@@ -115,4 +116,4 @@ def _take_over(assembly: DiskAssembly, tiles: Collector) -> None:
         earlier.collect_finished()
         earlier.discard()
     with records.writing(note):
-        note.write_text(tiles.batch)
+        records.own(note).write_text(tiles.batch)

@@ -8,7 +8,7 @@ import redis
 from poolq.local_fleet.fleet import find_redis_server, redis_command
 from poolq.testing.program import Program
 from poolq_shared.errors import NotFound
-from poolq_shared.ledger.connection import connection_options
+from poolq_shared.ledger.address import connection_options
 
 
 class RedisServer:

@@ -35,3 +35,14 @@ def cut(box: Box, steps: Sequence[int]) -> Iterator[Box]:
 def count(shape: Sequence[int], steps: Sequence[int]) -> int:
     """How many boxes `cut` gives."""
     return math.prod(-(-size // step) for size, step in zip(shape, steps, strict=True))
+
+
+def overlap(one: Box, other: Box) -> Box:
+    return tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
+
+
+def cells(box: Box, steps: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box]]:
+    """The position and the box of each cell that `box` touches, in a grid of `steps`."""
+    ranges = (range(a // step, -(-b // step)) for (a, b), step in zip(box, steps, strict=True))
+    for position in itertools.product(*ranges):
+        yield position, tuple((n * s, (n + 1) * s) for n, s in zip(position, steps, strict=True))

@@ -1,6 +1,7 @@
 """HDF5 files, through h5py."""
 
 import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -8,7 +9,7 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from poolq_shared.arrays.boxes import Box, Shape, slices
+from poolq_shared.arrays.boxes import Box, Shape, count, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import Unsupported
 from poolq_shared.formats import raw
@@ -18,7 +19,9 @@ from poolq_shared.formats.interface import (
     Source,
     choose_key,
     fitted,
+    in_parts,
     refuse_bfloat16,
+    require_fit,
 )
 from poolq_shared.formats.metadata import Metadata
 
@@ -43,7 +46,17 @@ def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     def read(box: Box) -> Array:
         return np.asarray(dataset[slices(box)], dtype)
 
-    return Source(shape, dtype, read, chunks=dataset.chunks and fitted(dataset.chunks, shape))
+    if dataset.chunks is None:
+        return Source(shape, dtype, read)
+    chunks, size = fitted(dataset.chunks, shape), math.prod(dataset.chunks) * dtype.itemsize
+    require_fit(dataset.id.get_storage_size(), size, count(shape, chunks) or 1)
+    return Source(
+        shape,
+        dtype,
+        functools.partial(in_parts, read, dtype, chunks),
+        chunks=chunks,
+        chunk_bytes=size,
+    )
 
 
 def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:

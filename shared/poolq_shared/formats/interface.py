@@ -1,11 +1,14 @@
 """What each file format provides."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
-from poolq_shared.arrays.boxes import Box, Shape, slices
+import numpy as np
+
+from poolq_shared.arrays.boxes import Box, Shape, cut, shape_of, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, NotFound, ParameterMismatch, Unsupported
 from poolq_shared.formats.metadata import Metadata
@@ -14,6 +17,7 @@ from poolq_shared.formats.metadata import Metadata
 ARRAY_NAMES = ("output", "indices")
 # The most that deflate can shrink anything.
 DEFLATE_RATIO = 1032
+_CHUNKS_AT_ONCE = 1024
 
 
 class Source(NamedTuple):
@@ -26,6 +30,7 @@ class Source(NamedTuple):
     metadata: Metadata = Metadata()
     # Reading part of such a block costs as much as reading all of it. None: plain C order.
     chunks: Shape | None = None
+    chunk_bytes: int = 0  # What one takes when it is decoded, which may exceed the array.
 
 
 class ArraySpec(NamedTuple):
@@ -110,6 +115,28 @@ def require_bytes(stated: int, present: int, ratio: int = 1) -> None:
             f"the file is truncated or damaged: its header states {stated:,} bytes, "
             f"and it has {present:,}"
         )
+
+
+def require_fit(stored: int, decoded: int, chunks: int = 1) -> None:
+    """Refuses chunks that are larger than their content, and so would inflate to far more."""
+    if stored > chunks * (2 * decoded + 1024):
+        raise NetworkNotRead(
+            f"the file is damaged: chunks of {decoded:,} bytes are stored in {stored // chunks:,}"
+        )
+
+
+def in_parts(read: Callable[[Box], Array], dtype: DType, chunks: Shape, box: Box) -> Array:
+    """Reads a thousand chunks at a time, since libraries spend kilobytes on each one at once."""
+    counts = [-(-size // chunk) for size, chunk in zip(shape_of(box), chunks, strict=True)]
+    if math.prod(counts) <= _CHUNKS_AT_ONCE:
+        return read(box)
+    while math.prod(counts) > _CHUNKS_AT_ONCE:
+        at = next(at for at, count in enumerate(counts) if count > 1)
+        counts[at] = -(-counts[at] // 2)
+    out = np.empty(shape_of(box), dtype)
+    for part in cut(box, [count * chunk for count, chunk in zip(counts, chunks, strict=True)]):
+        out[slices(part, box)] = read(part)
+    return out
 
 
 def refuse_bfloat16(suffix: str, dtype: DType) -> None:

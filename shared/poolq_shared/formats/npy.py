@@ -44,9 +44,8 @@ def open_member(file: IO[bytes], end: int) -> Source:
     return _source(file, file.tell(), end, *header)
 
 
-def open_quickly(file: io.FileIO) -> Source | None:
-    """Opens the usual `.npy` in two system calls. None for any other file."""
-    status = os.fstat(file.fileno())
+def open_quickly(file: io.FileIO, status: os.stat_result) -> Source | None:
+    """Opens the usual `.npy` in one system call. None for any other file."""
     head = os.pread(file.fileno(), _USUAL_HEADER_BYTES, 0) if S_ISREG(status.st_mode) else b""
     offset = len(_USUAL_MAGIC) + 2 + int.from_bytes(head[len(_USUAL_MAGIC) :][:2], "little")
     if not head.startswith(_USUAL_MAGIC) or offset > len(head):
@@ -105,7 +104,7 @@ class _Writable(NamedTuple):
     dtype: DType
 
     def read(self, box: Box) -> Array:
-        return raw.read_box(self.file, self.offset, self.shape, self.dtype, box)
+        return raw.read_box(self.file, self.offset, self.shape, self.dtype, box, mapped=True)
 
     def write(self, box: Box, array: Array) -> None:
         array = array.astype(self.dtype, casting="safe", copy=False)

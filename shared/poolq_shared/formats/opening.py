@@ -1,6 +1,9 @@
 """Opens a path or a file as a `Source` whose every error names it."""
 
 import io
+import os
+import select
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -16,8 +19,15 @@ from poolq_shared.errors import (
     ParameterMismatch,
     PoolqError,
 )
-from poolq_shared.formats import catalog, npy
+from poolq_shared.formats import catalog, npy, raw
 from poolq_shared.formats.interface import ReadOptions, Source
+from poolq_shared.storage.paths import open_without_waiting
+from poolq_shared.storage.versions import Version, changed, version_in
+
+# A chunk this large is decoded however little memory a request has.
+_ANY_CHUNK_BYTES = 2**26
+# How long a named pipe may take to get a writer.
+_PIPE_SECONDS = 2
 
 
 def open_path(
@@ -26,32 +36,44 @@ def open_path(
     *,
     labels: bool = False,
     within: Sequence[str] | None = None,
+    version: Version | None = None,
+    memory: int = sys.maxsize,
+    mapped: bool = False,
 ) -> AbstractContextManager[Source]:
-    """Reads the header of a file or a Zarr folder.
+    """Reads the header of a file or a Zarr folder, which must be at `version`.
 
     With `labels`, a picture with a palette gives its numbers and not its colours. Nothing inside a
     Zarr folder may lead outside the real folders `within`; `path` itself is the caller's to check.
+    `mapped` allows memory maps, which end the process if their file is cut short.
     """
 
     def start(options: ReadOptions) -> Source:
         try:
-            file = io.FileIO(path)
+            file = (raw.MappableFile if mapped else io.FileIO)(path, opener=open_without_waiting)
         except IsADirectoryError:
             if not catalog.is_zarr_folder(Path(path)):
                 raise NetworkNotRead("the folder is not a Zarr array or group") from None
-            return cast(Source, catalog.load(catalog.ZARR).open_folder(Path(path), key, within))
+            zarr = catalog.load(catalog.ZARR)
+            return cast(Source, zarr.open_folder(Path(path), key, within, version))
+        except FileNotFoundError:
+            if version is None:
+                raise
+            raise changed(path) from None
         options.on_close(file.close)
-        if (source := npy.open_quickly(file)) is not None:
+        status = os.fstat(file.fileno())
+        if version is not None and not version.matches(version_in(status)):
+            raise changed(path)
+        if (source := npy.open_quickly(file, status)) is not None:
             return source
-        stream = io.BufferedReader(file) if file.seekable() else io.BytesIO(file.read())
+        stream = io.BufferedReader(file) if file.seekable() else _drain(file)
         options.on_close(stream.close)
         return catalog.format_of(stream).code.open_source(stream, options)
 
-    return _Opened(path, start, key, labels)
+    return _Opened(path, start, key, labels, memory)
 
 
 def open_file(
-    file: Any, key: str | None = None, *, labels: bool = False
+    file: Any, key: str | None = None, *, labels: bool = False, memory: int = sys.maxsize
 ) -> AbstractContextManager[Source]:
     """Reads from an open file's position. The file stays open, and returns there if it can seek."""
 
@@ -65,12 +87,14 @@ def open_file(
         return found.code.open_source(stream, options)
 
     name = getattr(file, "name", None)
-    return _Opened(name if isinstance(name, str | Path) else "the open file", start, key, labels)
+    return _Opened(
+        name if isinstance(name, str | Path) else "the open file", start, key, labels, memory
+    )
 
 
 def load(path: Path, key: str | None = None) -> Array:
     """The whole array, which outlives the file. A large one may be a read-only map."""
-    with open_path(path, key) as source:
+    with open_path(path, key, mapped=True) as source:
         return source.read(whole(source.shape))
 
 
@@ -81,13 +105,26 @@ def _seekable(file: Any) -> BinaryIO:
     return cast(BinaryIO, file) if file.seekable() else io.BytesIO(file.read())
 
 
+def _drain(pipe: io.FileIO) -> BinaryIO:
+    select.select([pipe], [], [], _PIPE_SECONDS)
+    os.set_blocking(pipe.fileno(), True)
+    if not (data := pipe.read()):
+        raise NetworkNotRead("it is a pipe that nothing writes to, and no file")
+    return io.BytesIO(data)
+
+
 class _Opened:
     """A class with plain `try`s, since generators would double the cost of a small file."""
 
     def __init__(
-        self, name: object, start: Callable[[ReadOptions], Source], key: str | None, labels: bool
+        self,
+        name: object,
+        start: Callable[[ReadOptions], Source],
+        key: str | None,
+        labels: bool,
+        memory: int,
     ) -> None:
-        self._name, self._start = name, start
+        self._name, self._start, self._memory = name, start, memory
         self._closers: list[Callable[[], object]] = []
         self._options = ReadOptions(key, labels, self._closers.append)
 
@@ -103,6 +140,11 @@ class _Opened:
 
         def read(box: Box) -> Array:
             try:
+                if source.chunk_bytes > max(self._memory, _ANY_CHUNK_BYTES):
+                    raise NotAllocated(
+                        f"one of its chunks takes {source.chunk_bytes:,} bytes, and a request has "
+                        f"{self._memory:,}; use smaller chunks, or give workers more --memory"
+                    )
                 with lock:  # A file has one position.
                     return source.read(box)
             except Exception as error:
@@ -117,7 +159,8 @@ class _Opened:
 
 def named(name: object, error: Exception) -> PoolqError:
     if isinstance(error, PoolqError):
-        return type(error)(f"{name}: {error.message}")
+        is_named = error.message.startswith(f"{name} has changed")
+        return error if is_named else type(error)(f"{name}: {error.message}")
     if isinstance(error, FileNotFoundError):
         return NotFound(f"{name}: there is no such file")
     if isinstance(error, MemoryError):

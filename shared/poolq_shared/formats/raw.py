@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from poolq_shared.arrays.boxes import Box, Shape, cut, shape_of, whole
+from poolq_shared.arrays.boxes import Box, Shape, cut, shape_of, slices, whole
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead
 
@@ -19,34 +19,65 @@ _MAX_COPY_BYTES = 4 << 20
 _MAX_POPULATE_BYTES = 1 << 30
 # What a writer copies at a time out of an array that may be larger than memory.
 _SLAB_BYTES = 32 << 20
+# One more read of a file takes as long as this many more bytes.
+_READ_COST = 32 << 10
+
+
+class MappableFile(io.FileIO):
+    """A file whose large boxes may be memory maps."""
 
 
 def read_box(
-    file: IO[bytes], offset: int, shape: Shape, dtype: DType, box: Box, fortran: bool = False
+    file: IO[bytes],
+    offset: int,
+    shape: Shape,
+    dtype: DType,
+    box: Box,
+    fortran: bool = False,
+    mapped: bool = False,
 ) -> Array:
-    """A copy of a small box, or a read-only map of a large one. Either outlives the file."""
+    """A copy of a box, or a read-only map of a large one. Either outlives the file."""
     if fortran:
         return read_box(file, offset, shape[::-1], dtype, box[::-1]).T
-    size = math.prod(shape) * dtype.itemsize
+    size, descriptor = math.prod(shape) * dtype.itemsize, descriptor_of(file)
     if 0 < size <= _MAX_COPY_BYTES and box == whole(shape):  # A batch has thousands of these.
-        return np.ndarray(shape, dtype, _copy(file, descriptor_of(file), offset, size))
+        return np.ndarray(shape, dtype, _fill(file, descriptor, offset, np.empty(size, np.uint8)))
     sizes, strides, start, span = _locate(offset, shape, dtype, box)
     wanted = math.prod(sizes) * dtype.itemsize
     if not wanted:
         return np.empty(sizes, dtype)
-    descriptor = descriptor_of(file)
-    if descriptor is not None and span > _MAX_COPY_BYTES:
+    mapped = mapped or isinstance(getattr(file, "raw", file), MappableFile)
+    if mapped and descriptor is not None and span > _MAX_COPY_BYTES:
         populate = span <= min(2 * wanted, _MAX_POPULATE_BYTES)
         view = np.ndarray(sizes, dtype, _map(descriptor, start, span, populate), 0, strides)
         # Compiled kernels assume aligned elements, which an archive does not promise.
         return view if wanted > _MAX_COPY_BYTES and view.flags.aligned else view.copy()
-    if span == wanted or span <= _MAX_COPY_BYTES:
-        view = np.ndarray(sizes, dtype, _copy(file, descriptor, start, span), 0, strides)
-        return view if span == wanted else view.copy()
-    # A stream cannot be mapped, so it is read in halves, front to back, to bound the memory.
-    axis = next(axis for axis, size in enumerate(sizes) if size > 1)
-    halves = cut(box, (*sizes[:axis], (sizes[axis] + 1) // 2, *sizes[axis + 1 :]))
-    return np.concatenate([read_box(file, offset, shape, dtype, half) for half in halves], axis)
+    out = np.empty(sizes, dtype)
+    for run in cut(box, _run_shape(sizes, strides, dtype.itemsize, _READ_COST)):
+        part, (_, _, start, span) = out[slices(run, box)], _locate(offset, shape, dtype, run)
+        if span == part.nbytes:
+            _fill(file, descriptor, start, part.reshape(-1).view(np.uint8))
+        else:
+            data = _fill(file, descriptor, start, np.empty(span, np.uint8))
+            part[...] = np.ndarray(part.shape, dtype, data, 0, strides)
+    return out
+
+
+def _run_shape(sizes: Shape, strides: Shape, itemsize: int, cost: int) -> Shape:
+    """The part of a box that one read takes in. It spans a gap that costs less than a read."""
+    steps, span, is_dense = [1] * len(sizes), itemsize, True
+    for axis in reversed(range(len(sizes))):
+        gap = strides[axis] - span if sizes[axis] > 1 else 0
+        if gap > cost:
+            break
+        is_dense = is_dense and not gap
+        steps[axis] = (
+            sizes[axis] if is_dense else min(sizes[axis], _MAX_COPY_BYTES // strides[axis] or 1)
+        )
+        if steps[axis] < sizes[axis]:
+            break
+        span += (sizes[axis] - 1) * strides[axis]
+    return tuple(steps)
 
 
 def write_box(descriptor: int, offset: int, shape: Shape, box: Box, array: Array) -> None:
@@ -86,7 +117,7 @@ def slabs(shape: Shape, itemsize: int, unit: Shape | None = None) -> Iterator[Bo
 
 def descriptor_of(file: IO[bytes]) -> int | None:
     """None unless the descriptor has the file's own bytes, which that of `gzip.open` has not."""
-    if type(file) is io.FileIO:
+    if isinstance(file, io.FileIO):
         return file.fileno()
     inner = file.raw if isinstance(file, io.BufferedReader | io.BufferedRandom) else file
     return inner.fileno() if isinstance(inner, io.FileIO) else None
@@ -122,9 +153,8 @@ def _map(descriptor: int, start: int, length: int, populate: bool) -> memoryview
     return memoryview(mapped)[lead:]
 
 
-def _copy(file: IO[bytes], descriptor: int | None, start: int, length: int) -> Array:
-    buffer = np.empty(length, np.uint8)
-    rest = buffer.data
+def _fill(file: IO[bytes], descriptor: int | None, start: int, buffer: Array) -> Array:
+    rest, length = buffer.data, len(buffer)
     if descriptor is None:
         file.seek(start)
     while rest:

@@ -1,47 +1,44 @@
 """TIFF files, through tifffile: stacks, tiled files, BigTIFF, ImageJ's and OME's."""
 
-import logging
+import json
+import math
 import re
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import tifffile
 
-from poolq_shared.arrays.boxes import Box, Shape
+from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats import tiff_metadata, tiff_pages
 from poolq_shared.formats.interface import ReadOptions, Source, choose_key, refuse_bfloat16
 from poolq_shared.formats.metadata import UNNAMED, AxisScale, Metadata, in_zyx
 
-_DAMAGE = re.compile("corrupted|missing|failed to read|failed to reshape")
 # These kinds of file may name others as parts of themselves, which could lie outside `--allow`.
 _ONE_FILE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
+# From here on, tags are their vendors' own, and an editor may leave them pointing nowhere.
+_PRIVATE_TAGS = 32768
 _OME_AXES = re.compile("[TCZ]*YXS?")
 
 
 def open_source(file: BinaryIO, options: ReadOptions) -> Source:
-    with _refusing_damage():
-        tiff = tifffile.TiffFile(file, name="input.tif", **_ONE_FILE)
-        options.on_close(tiff.close)
-        names = [each.name for each in tiff.series]
+    tiff = tifffile.TiffFile(file, name="input.tif", **_ONE_FILE)
+    options.on_close(tiff.close)
+    _require_chain(file, tiff)
+    names = [each.name for each in tiff.series]
     if not names:
         raise NetworkNotRead("the file is truncated or damaged: it has no page")
     if not all(names) or len(set(names)) < len(names):
         names = [str(number) for number in range(len(names))]
     series = tiff.series[names.index(choose_key(options.key, names)) if len(names) > 1 else 0]
-    with _refusing_damage():
-        pages = tiff_pages.open_series(file, series)
-
-    def read(box: Box) -> Array:
-        with _refusing_damage():
-            return pages.read(box)
-
-    source = pages._replace(read=read, metadata=tiff_metadata.metadata_of(tiff, series))
+    _require_stated_pages(tiff)
+    source = tiff_pages.open_series(file, series)._replace(
+        metadata=tiff_metadata.metadata_of(tiff, series)
+    )
     first = series.keyframe
     if first.photometric != tifffile.PHOTOMETRIC.PALETTE or first.colormap is None:
         return source
@@ -84,7 +81,13 @@ def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) 
     elif metadata.palette and array.dtype.name in ("uint8", "uint16"):
         colormap = tiff_metadata.colormap_of(metadata.palette, 256**array.itemsize)
         options = {"photometric": "palette", "colormap": colormap}
-    tifffile.imwrite(path, array, ome=is_ome, metadata=fields, **options)
+    try:
+        tifffile.imwrite(path, array, ome=is_ome, metadata=fields, **options)
+    except OSError as error:
+        if error.errno is None:  # NumPy tells only how much it wrote. One more write tells why.
+            with path.open("ab") as file:
+                file.write(bytes(2**16))
+        raise
 
 
 def _axes_of(shape: Shape, dtype: DType, metadata: Metadata) -> str:
@@ -108,24 +111,43 @@ def _coloured(numbers: Source, colours: Array) -> Source:
     )
 
 
-@contextmanager
-def _refusing_damage() -> Iterator[None]:
-    """tifffile only logs that pages are missing, and goes on with the rest or with zeros."""
-    thread, complaints = threading.get_ident(), []
+def _require_chain(file: BinaryIO, tiff: Any) -> None:
+    """tifffile only logs a page or a tag beyond the file's end, and goes on without it."""
+    kind, count = tiff.tiff, len(tiff.pages)
+    if not count:
+        return
+    file.seek(tiff.pages.next_page_offset)
+    if (link := file.read(kind.offsetsize)) != bytes(kind.offsetsize):
+        following = struct.unpack(kind.offsetformat, link.ljust(kind.offsetsize, b"\xff"))[0]
+        raise NetworkNotRead(
+            f"the file is truncated or damaged: page {count} leads to byte {following:,}, "
+            "where there is no further page"
+        )
+    for page in (tiff.pages.first, tiff.pages[count - 1].aspage()):
+        file.seek(page.offset)
+        (tags,) = struct.unpack(kind.tagnoformat, file.read(kind.tagnosize))
+        for code, dtype in (
+            struct.unpack_from(kind.tagformat1, file.read(kind.tagsize)) for _ in range(tags)
+        ):
+            if (
+                code not in page.tags
+                and dtype in tifffile.TIFF.DATA_FORMATS
+                and code < _PRIVATE_TAGS
+            ):
+                raise NetworkNotRead(
+                    f"the file is truncated or damaged: tag {code} lies outside it"
+                )
 
-    def keep(record: logging.LogRecord) -> bool:
-        text = record.getMessage()
-        is_damage = record.levelno >= logging.ERROR or _DAMAGE.search(text)
-        if record.thread != thread or not is_damage:
-            return True
-        complaints.append(text)
-        return False
 
-    logger = logging.getLogger("tifffile")
-    logger.addFilter(keep)
-    try:
-        yield
-    finally:
-        logger.removeFilter(keep)
-    if complaints:
-        raise NetworkNotRead(f"the file is truncated or damaged: {complaints[0]}")
+def _require_stated_pages(tiff: Any) -> None:
+    """Where pages are fewer than a description states, tifffile sets the description aside."""
+    page, stated = tiff.pages.first, 0
+    if tiff.is_imagej:
+        stated = (tiff.imagej_metadata or {}).get("images", 1) * page.imagelength * page.imagewidth
+    elif (page.shaped_description or "").startswith("{"):
+        shape = tuple(json.loads(page.shaped_description).get("shape", ()))
+        stated = math.prod(shape) if shape[-len(page.shape) :] == page.shape else 0
+    if stated > (present := sum(series.size for series in tiff.series)):
+        raise NetworkNotRead(
+            f"the file is truncated: it states {stated:,} samples, and has {present:,}"
+        )

@@ -1,12 +1,11 @@
 """Reads a box of a TIFF series by decoding only the strips or tiles that it touches."""
 
-import itertools
 import math
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from poolq_shared.arrays.boxes import Box, Shape, count, shape_of, slices
+from poolq_shared.arrays.boxes import Box, Shape, cells, count, overlap, shape_of, slices
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.formats import raw
@@ -26,10 +25,16 @@ def open_series(file: BinaryIO, series: Any) -> Source:
         return Source(shape, stored, lambda box: raw.read_box(file, offset, shape, stored, box))
 
     require_bytes(stated, size, 8 if first.compression == 1 and first.is_contiguous else _MAX_RATIO)
+    if series.transform is None and len(series) * first.size < math.prod(shape):
+        raise NetworkNotRead(
+            f"the file is truncated: {len(series)} pages do not fill shape {shape}"
+        )
     for page in (first, series[len(series) - 1]):
         _require_segments(page, size)
     split, homes = _match(shape, first.shaped)
     if series.transform or homes is None or math.prod(shape[:split]) != len(series):
+        for page in series:
+            _require_segments(page, size)
         return decoded_whole(shape, dtype, series.asarray, Metadata())
 
     def read(box: Box) -> Array:
@@ -91,16 +96,11 @@ def _require_segments(page: Any, size: int) -> None:
 def _decode(file: BinaryIO, page: Any, box: Box, out: Array) -> None:
     first = page.keyframe
     steps = _segment_shape(first)
-    touched = (
-        range(start // step, -(-stop // step))
-        for (start, stop), step in zip(box, steps, strict=True)
-    )
-    for place in itertools.product(*touched):
+    for place, covered in cells(box, steps):
         number = 0
         for index, size, step in zip(place, first.shaped, steps, strict=True):
             number = number * -(-size // step) + index
-        covered = tuple((n * step, (n + 1) * step) for n, step in zip(place, steps, strict=True))
-        shared = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, covered, strict=True))
+        shared = overlap(box, covered)
         data = _segment_bytes(file, page, number)
         segment, _, _ = first.decode(
             data, number, jpegtables=page.jpegtables, jpegheader=first.jpegheader

@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,21 +12,24 @@ import numpy as np
 import zarr
 from zarr.codecs import BloscCodec
 
-from poolq_shared.arrays.boxes import Box, Shape, shape_of, slices
+from poolq_shared.arrays.boxes import Box, Shape, count, shape_of, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats import ome, raw, zarr_tree
+from poolq_shared.formats import ome, raw, zarr_chunks, zarr_tree
 from poolq_shared.formats.interface import (
     ARRAY_NAMES,
     ArraySpec,
     Source,
     WritableArray,
     fitted,
+    in_parts,
     pickled,
     refuse_bfloat16,
 )
 from poolq_shared.formats.metadata import SPATIAL, Metadata, in_zyx, layout_of, names_of
 from poolq_shared.formats.zarr_store import Folder
+from poolq_shared.storage.paths import real_path
+from poolq_shared.storage.versions import Version
 
 # Small enough for a viewer to fetch, and large enough to hide the cost of a file.
 _CHUNK_BYTES = 2 << 20
@@ -32,8 +37,10 @@ _CHUNK_BYTES = 2 << 20
 _ORDER = "poolq_axis_order"
 
 
-def open_folder(path: Path, key: str | None, within: Sequence[str] | None) -> Source:
-    folder = Folder(path, within, read_only=True)
+def open_folder(
+    path: Path, key: str | None, within: Sequence[str] | None, version: Version | None
+) -> Source:
+    folder = Folder(path, within, version, read_only=True)
     name, metadata = zarr_tree.find(folder, key)
     folder.locate(name)  # zarr would quietly make an absolute path relative.
     try:
@@ -53,7 +60,32 @@ def open_folder(path: Path, key: str | None, within: Sequence[str] | None) -> So
     if 0 in array.chunks and array.size:
         raise NetworkNotRead(f"its metadata is damaged: it states chunks of {array.chunks}")
     chunks = fitted(array.chunks, array.shape)
-    return Source(array.shape, array.dtype, lambda box: _read(array, box), metadata, chunks)
+    size = math.prod(array.chunks) * array.dtype.itemsize
+    return Source(array.shape, array.dtype, _reader(folder, array), metadata, chunks, size)
+
+
+def _reader(folder: Folder, array: "zarr.Array[Any]") -> Callable[[Box], Array]:
+    files = array.shards or array.chunks
+    if encoding := zarr_chunks.encoding_of(array.metadata.to_dict(), array.dtype):
+
+        def key_of(position: tuple[int, ...]) -> str:
+            return posixpath.join(array.path, array.metadata.encode_chunk_key(position))
+
+        fill = 0 if array.fill_value is None else array.fill_value
+        read: Callable[[Box], Array] = zarr_chunks.Chunks(
+            folder, key_of, encoding, array.chunks, files, fill
+        ).read
+    else:
+        folder.file_bytes = math.prod(files) * array.dtype.itemsize + 32 * count(
+            files, array.chunks
+        )
+        read = partial(
+            in_parts,
+            lambda box: np.asarray(array[slices(box)], array.dtype),
+            array.dtype,
+            array.chunks,
+        )
+    return lambda box: np.empty(shape_of(box), array.dtype) if 0 in shape_of(box) else read(box)
 
 
 def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
@@ -99,19 +131,21 @@ def open_writable(path: Path, number: int) -> WritableArray:
     name = next((name for name in names if (path / name / "zarr.json").is_file()), None)
     if name is None:
         raise FileNotFoundError(f"{path} has no array {number}")
-    array = zarr.open_array(Folder(path), path=name, mode="r+", zarr_format=3)
+    folder = Folder(path, [real_path(path)])  # No link may lead a write out of it.
+    array = zarr.open_array(folder, path=name, mode="r+", zarr_format=3)
     # Looking for blank chunks takes longer than compressing them.
     array = array.with_config({"write_empty_chunks": True})
     order: Any = array.attrs.get(_ORDER, range(array.ndim))
-    return _Writable(array, tuple(order))
+    return _Writable(array, _reader(folder, array), tuple(order))
 
 
 class _Writable(NamedTuple):
     array: "zarr.Array[Any]"
+    read_stored: Callable[[Box], Array]
     order: tuple[int, ...]
 
     def read(self, box: Box) -> Array:
-        stored = _read(self.array, tuple(box[axis] for axis in self.order))
+        stored = self.read_stored(tuple(box[axis] for axis in self.order))
         return stored.transpose(np.argsort(self.order).tolist())
 
     def write(self, box: Box, array: Array) -> None:
@@ -120,12 +154,6 @@ class _Writable(NamedTuple):
         stored = array.astype(self.array.dtype, casting="safe", copy=False).transpose(self.order)
         if stored.size:
             self.array[slices(tuple(box[axis] for axis in self.order))] = stored
-
-
-def _read(array: "zarr.Array[Any]", box: Box) -> Array:
-    if 0 in shape_of(box):
-        return np.empty(shape_of(box), array.dtype)
-    return np.asarray(array[slices(box)], array.dtype)
 
 
 def _create_group(folder: Folder, attributes: dict[str, Any]) -> None:

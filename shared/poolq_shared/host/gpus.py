@@ -45,7 +45,7 @@ def _ask_driver() -> list[Gpu]:
         driver.cuDeviceGetName(name, len(name), device)
         driver.cuDeviceGetUuid_v2(identity, device)
         driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
-        label = f"GPU-{uuid.UUID(bytes=identity.raw)}"
+        label = f"{'MIG' if b' MIG ' in name.value else 'GPU'}-{uuid.UUID(bytes=identity.raw)}"
         gpus.append(Gpu(number, name.value.decode(errors="replace"), label, memory.value))
     return gpus
 

@@ -25,7 +25,10 @@ def parse_bytes(text: str) -> int:
 
 def host_memory(root: Path = Path("/")) -> int:
     """The host's memory, within its container's limit."""
-    limits = limits_of("memory", ["memory.limit_in_bytes"], "memory.max", root)
+    limits = [
+        *limits_of("memory", ["memory.limit_in_bytes"], "memory.max", root),
+        *limits_of("memory", [], "memory.high", root),  # Past this, the kernel stalls a process.
+    ]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(text) for text in limits if text.strip().isdecimal())])
 

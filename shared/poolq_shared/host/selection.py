@@ -1,5 +1,6 @@
 """Chooses the device that a worker is pinned to."""
 
+import re
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -57,7 +58,7 @@ def choose_gpu(gpus: Sequence[Gpu], number: int | None, match: Sequence[str] = (
     found = [
         gpu
         for gpu in (gpus if number is None else [gpus[number]])
-        if all(text.lower() in f"{gpu.name}\n{gpu.uuid}".lower() for text in match)
+        if all(_bare(text) in f"{gpu.name}\n{gpu.uuid}".lower() for text in match)
     ]
     if not found:
         raise NotFound(f"no GPU matches {' and '.join(match)}; choose among {_listing(gpus)}")
@@ -70,3 +71,8 @@ def choose_gpu(gpus: Sequence[Gpu], number: int | None, match: Sequence[str] = (
 
 def _listing(gpus: Sequence[Gpu]) -> str:
     return ", ".join(f"GPU.{gpu.number} ({gpu.name}, {gpu.uuid})" for gpu in gpus)
+
+
+def _bare(text: str) -> str:
+    """A UUID without its label, which is GPU or MIG by who prints it."""
+    return re.sub(r"^(gpu|mig)-(?=[0-9a-f]{8})", "", text.lower())

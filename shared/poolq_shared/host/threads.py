@@ -1,11 +1,15 @@
 """Splits one problem over threads."""
 
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, reduce
-from itertools import pairwise
+from itertools import islice, pairwise
 from operator import or_
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @cache
@@ -26,3 +30,28 @@ def split(work: Callable[[int, int], int], total: int, parts: int) -> int:
     finally:
         wait(futures)
     return reduce(or_, (future.result() for future in futures), first)
+
+
+def each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
+    """Calls `work` on every item, on up to `threads` threads. The first error stops them all."""
+    rest, lock, errors = iter(items), threading.Lock(), list[BaseException]()
+    first = list(islice(rest, max(threads, 1)))
+
+    def run(item: Any) -> None:
+        try:
+            while item is not rest and not errors:
+                work(item)
+                with lock:
+                    item = next(rest, rest)
+        except BaseException as error:
+            errors.append(error)
+
+    others = [threading.Thread(target=run, args=(item,), daemon=True) for item in first[1:]]
+    for thread in others:
+        thread.start()
+    for item in first[:1]:
+        run(item)
+    for thread in others:
+        thread.join()
+    if errors:
+        raise errors[0]

@@ -4,6 +4,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from poolq_shared import formats
+from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.inputs import as_host_array
 from poolq_shared.checks import flag, whole_number
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import OutOfBounds, invalid
@@ -63,3 +66,13 @@ def name_of(x: object) -> str | None:
 
 def is_file(x: object) -> bool:
     return isinstance(x, PATHS) or hasattr(x, "read")
+
+
+def extras_of(arguments: Arguments) -> tuple[Array | None, Array | None]:
+    """Its mask and its indices, each of which may be given as a file."""
+    mask, indices = arguments.mask, arguments.indices
+    if mask is not None:
+        mask = formats.load(mask) if isinstance(mask, Path) else as_host_array(mask, "mask")
+    if isinstance(indices, Path):
+        indices = formats.load(indices, "indices")
+    return mask, None if indices is None else as_host_array(indices, "indices")

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -22,19 +22,27 @@ from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array, native
 from poolq_shared.arrays.inputs import as_host_array
+from poolq_shared.config.devices import CPU
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import OutOfBounds, ParameterMismatch, PoolqError, Unsupported
 from poolq_shared.formats.interface import Source
 from poolq_shared.formats.metadata import AxisScale, Metadata, pooled_metadata
-from poolq_shared.host.memory import LEAST_MEMORY
-from poolq_shared.jobs.arguments import PATHS, Arguments, is_file
-from poolq_shared.limits import MAX_FILE_BYTES, MAX_TENSOR_BYTES, MIN_STORED_SHARE
+from poolq_shared.host.memory import LEAST_MEMORY, request_memory
+from poolq_shared.jobs.arguments import PATHS, Arguments, extras_of, is_file
+from poolq_shared.limits import (
+    MAX_FILE_BYTES,
+    MAX_TENSOR_BYTES,
+    MAX_TINY_CHUNKS,
+    MIN_STORED_SHARE,
+    TINY_CHUNK,
+)
 from poolq_shared.outputs import records
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Target, stored_path
 from poolq_shared.pooling.plan import Plan, plan_for
 from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
-from poolq_shared.storage.paths import Stamp, history_of, real_path
+from poolq_shared.storage.paths import real_path
+from poolq_shared.storage.versions import Version, check_unchanged, version_of
 from poolq_shared.tiling.blueprint import Blueprint, for_pyramid, make_blueprint, plans_of
 from poolq_shared.tiling.sizing import TILE_BYTES, fits, untiled_bytes
 from poolq_shared.tiling.tiles import Grid, TileSource
@@ -77,8 +85,7 @@ class File(NamedTuple):
     """An input that has a path."""
 
     real: str
-    stamp: Stamp
-    touched_ns: int
+    version: Version
 
 
 @dataclass(slots=True)
@@ -137,6 +144,11 @@ class PreparedJob:
             self.indices,
         )
 
+    def check_unchanged(self) -> None:
+        """Call it after the last read of the input, and before anything is published."""
+        if self.file is not None:
+            check_unchanged(self.file.real, self.file.version)
+
     def blueprint(self) -> Blueprint:
         """How it is cut, if it has a `tile_memory`."""
         out, shape = self.arguments.own_file, self.source.shape
@@ -161,9 +173,9 @@ def prepare(
     """Raises whatever the input's shape and dtype, or the output's name, rule out."""
     x, out = arguments.x, arguments.own_file
     name = os.fsdecode(x) if isinstance(x, PATHS) else None
-    with _open(arguments, name) as source:
+    file = None if name is None else _find(name)
+    with _open(arguments, name, file) as source:
         try:
-            file = None if name is None else File(real_path(name), *history_of(name))
             job, real_out = _plan(arguments, config, source, file), real_path(out) if out else ""
             if check_output:
                 _check_output(job, real_out)
@@ -180,12 +192,25 @@ def prepare(
         yield job
 
 
-def _open(arguments: Arguments, name: str | None) -> AbstractContextManager[Source]:
-    labels = arguments.pooling.mode == "mode"
+def _find(name: str) -> File | None:
+    """None for a pipe, which only this process can read, and only once."""
+    try:
+        version = version_of(name)
+    except (OSError, ValueError) as error:
+        raise formats.named(name, error) from error
+    return File(real_path(name), version) if version.size or not Path(name).is_fifo() else None
+
+
+def _open(
+    arguments: Arguments, name: str | None, file: File | None
+) -> AbstractContextManager[Source]:
+    labels, memory = arguments.pooling.mode == "mode", _own_memory()
     if name is not None:
-        return formats.open_path(name, arguments.key, labels=labels)
+        return formats.open_path(
+            name, arguments.key, labels=labels, version=file and file.version, memory=memory
+        )
     if is_file(arguments.x):
-        return formats.open_file(arguments.x, arguments.key, labels=labels)
+        return formats.open_file(arguments.x, arguments.key, labels=labels, memory=memory)
     array = as_host_array(arguments.x)
 
     def read(box: Box) -> Array:
@@ -200,8 +225,8 @@ def _plan(
     pooling = for_pyramid(arguments.pooling) if arguments.levels else arguments.pooling
     if pooling.layout is None and source.metadata.layout is not None:
         pooling = replace(pooling, layout=source.metadata.layout)
-    mask = None if arguments.mask is None else as_host_array(arguments.mask, "mask")
-    indices = None if arguments.indices is None else as_host_array(arguments.indices, "indices")
+    mask, indices = extras_of(arguments)
+    _check_chunks(source, file)
     plans = [plan_for(pooling, source, mask, indices, _most_bytes(file))]
     if arguments.levels:
         if mask is not None or arguments.row is not None:
@@ -216,9 +241,21 @@ def _plan(
 
 def _most_bytes(file: File | None) -> int:
     """Only a file may be larger than memory, and not one that holds next to nothing."""
-    stored = int(file.stamp[0] / MIN_STORED_SHARE) if file else 0
+    stored = int(file.version.size / MIN_STORED_SHARE) if file else 0
     # Rounded, so that files of different sizes share their plans.
     return min(max(1 << stored.bit_length(), MAX_TENSOR_BYTES), MAX_FILE_BYTES)
+
+
+def _check_chunks(source: Source, file: File | None) -> None:
+    """Each chunk costs time, stored or not, so a few bytes of header could ask for hours."""
+    if file is None or source.chunks is None or 0 in source.shape:
+        return
+    count, size = boxes.count(source.shape, source.chunks), math.prod(source.chunks)
+    if count > max(MAX_TINY_CHUNKS, file.version.size) and size < TINY_CHUNK:
+        raise OutOfBounds(
+            f"it states {count:,} chunks of {source.chunks} in {file.version.size:,} bytes; "
+            "save it with larger chunks"
+        )
 
 
 def _check_output(job: PreparedJob, real_out: str) -> None:
@@ -266,7 +303,8 @@ def _recipe(job: PreparedJob) -> str:
     """
     if job.file is None:  # Nothing tells whether an array is the one from last time.
         return secrets.token_hex(16)
-    source = os.fsencode(job.file.real), job.file.stamp, job.file.touched_ns, job.arguments.key
+    version = job.file.version
+    source = os.fsencode(job.file.real), version.stamp, version.touched_ns, job.arguments.key
     settings = _described(job.pooling), job.arguments.levels, job.config.precision
     digest = hashlib.blake2b(encode((source, settings)), digest_size=16)
     for array in (job.mask, job.indices):
@@ -278,3 +316,4 @@ def _recipe(job: PreparedJob) -> str:
 
 _described = lru_cache(maxsize=256)(pooling_to_dict)
 _NO_METADATA = Metadata()
+_own_memory = cache(lambda: request_memory(CPU, 1))

@@ -1,6 +1,8 @@
 """A connection to Redis that runs the ledger's scripts and rides out short outages."""
 
+import errno
 import hashlib
+import logging
 import math
 import sys
 import time
@@ -14,22 +16,25 @@ from typing import Any, NamedTuple, TypeVar
 import hiredis
 import redis
 from redis import exceptions
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from poolq_shared.checks import seconds_from_environment
-from poolq_shared.errors import GeneralError, ParameterMismatch
+from poolq_shared.errors import GeneralError, NetworkNotRead
 from poolq_shared.ledger import keys
+from poolq_shared.ledger.address import SOCKET_TIMEOUT, connection_options
 
 T = TypeVar("T")
 Command = Sequence[Any]
 
-# Longer than any blocking read, and than a few megabytes take on a slow link.
-SOCKET_TIMEOUT = 5
 # Each file may use what the ones before it define.
 _LIBRARY = ("base", "room", "dispatch", "lifecycle")
-_OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
+_OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError)
+# Answers of a server that cannot work for now. redis-py has a class for some, and drops their code.
+_REFUSALS = ("MISCONF ", "BUSY ", "NOREPLICAS ", "UNBLOCKED ", "TRYAGAIN ")
+_REFUSAL_CODES = {exceptions.ReadOnlyError: "READONLY ", exceptions.MasterDownError: "MASTERDOWN "}
 
+
+# A managed service may leave these out.
+_USUAL_INFO = {"redis_version": "7", "maxmemory": "0", "maxmemory_policy": "noeviction"}
 
 _caller_deadline: ContextVar[float] = ContextVar("caller_deadline", default=math.inf)
 
@@ -62,8 +67,16 @@ def script_id(name: str) -> str:
     return _script(name).sha
 
 
-class Unreachable(GeneralError):
+class LedgerError(GeneralError):
+    """Something is wrong with Redis, and not with the job at hand."""
+
+
+class Unreachable(LedgerError):
     """An outage has outlasted the caller's patience."""
+
+
+class _Refused(exceptions.ConnectionError):
+    """Redis answers, but cannot work for now."""
 
 
 class Full(Exception):
@@ -73,8 +86,8 @@ class Full(Exception):
 class Server:
     """Thread-safe. Every script is idempotent, so whatever an outage interrupts is repeated."""
 
-    def __init__(self, url: str) -> None:
-        options = connection_options(url)
+    def __init__(self, url: str, timeout: float = SOCKET_TIMEOUT) -> None:
+        options = connection_options(url, timeout)
         # Without credentials, so that it can go into a message.
         self.address = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
         self.patience = seconds_from_environment("POOLQ_RETRY_SECONDS", 30)
@@ -85,7 +98,7 @@ class Server:
         """The server's version and memory settings. By default it waits out no outage."""
         (text,) = self.persist(lambda: self.exchange([("INFO",)]), patience)
         lines = text.decode(errors="replace").splitlines()
-        info = dict(line.split(":", 1) for line in lines if ":" in line)
+        info = _USUAL_INFO | dict(line.split(":", 1) for line in lines if ":" in line)
         if int(info["redis_version"].split(".")[0]) < 7:
             raise GeneralError(
                 f"the server at {self.address} is Redis {info['redis_version']}; "
@@ -128,34 +141,42 @@ class Server:
 
     def persist(self, action: Callable[[], T], patience: float | None = None) -> T:
         """Repeats `action` through an outage, and gives up after `patience` seconds of it."""
-        deadline, pause = None, 0.02
+        deadline, pause, said = None, 0.02, ""
         while True:
             try:
                 return action()
             except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
-                raise GeneralError(
+                raise LedgerError(
                     f"Redis at {self.address} refused access ({error}); "
                     "check the user and password in the URL, and the user's ACL"
                 ) from None
             except _OUTAGES as error:
                 if self.ended:
-                    raise GeneralError(self.ended) from None
+                    raise LedgerError(self.ended) from None
+                if getattr(error.__context__, "errno", None) == errno.EFAULT:
+                    raise NetworkNotRead(
+                        "an input's file was cut short while it was sent"
+                    ) from None
                 now = time.monotonic()
                 if deadline is None:  # An idle connection may have gone stale: try a new one.
                     deadline = now + (self.patience if patience is None else patience)
                     continue
                 if now >= min(deadline, _caller_deadline.get()):
-                    raise Unreachable(
-                        f"Redis at {self.address} is unreachable ({error}); "
-                        "start it, or correct the URL"
-                    ) from None
+                    raise Unreachable(self._outage(error)) from None
+                if isinstance(error, _Refused) and not said:
+                    logging.getLogger("poolq").warning("%s; waiting", said := self._outage(error))
                 time.sleep(pause)
                 pause = min(2 * pause, 0.25)
             except exceptions.RedisError as error:
-                raise GeneralError(f"Redis at {self.address} answered: {error}") from error
+                raise LedgerError(f"Redis at {self.address} answered: {error}") from error
 
     def close(self) -> None:
         self._pool.disconnect(inuse_connections=False)
+
+    def _outage(self, error: Exception) -> str:
+        if isinstance(error, _Refused | exceptions.BusyLoadingError):
+            return f"Redis at {self.address} cannot work for now: {str(error).rstrip('.')}"
+        return f"Redis at {self.address} is unreachable ({error}); start it, or correct the URL"
 
 
 def _packed(connection: Any, commands: Sequence[Command]) -> Any:
@@ -169,32 +190,7 @@ def _read(connection: Any) -> Any:
     try:
         return connection.read_response()
     except exceptions.ResponseError as error:
+        text = _REFUSAL_CODES.get(type(error), "") + str(error)
+        if type(error) in _REFUSAL_CODES or text.startswith(_REFUSALS):
+            raise _Refused(text) from None  # A new connection may reach a new primary.
         return error
-
-
-def connection_options(url: str) -> dict[str, Any]:
-    """The arguments of a redis-py connection pool. TLS checks the certificate and the name."""
-    try:
-        given = dict(redis.connection.parse_url(url))  # type: ignore[no-untyped-call]
-        kind = given.setdefault("connection_class", redis.Connection)
-        options = {
-            "db": 0,
-            "socket_read_size": 2**18,
-            "socket_timeout": SOCKET_TIMEOUT,
-            "socket_connect_timeout": SOCKET_TIMEOUT,
-            **({"ssl_check_hostname": True} if kind is redis.SSLConnection else {}),
-            **given,
-            "protocol": 2,
-            "decode_responses": False,
-            "retry": Retry(NoBackoff(), 0),
-        }
-        kind(
-            **{k: v for k, v in options.items() if k not in ("connection_class", "max_connections")}
-        )
-    except (ValueError, TypeError, AttributeError, redis.RedisError):
-        # The parser's own message can quote a part of the password.
-        raise ParameterMismatch(
-            "the Redis URL is not valid; write redis://[user:password@]host:port/db, rediss://... "
-            "or unix:///path, with special characters of the password percent-encoded"
-        ) from None
-    return options

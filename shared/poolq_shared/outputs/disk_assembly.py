@@ -46,8 +46,8 @@ class DiskAssembly(Assembly):
     @classmethod
     def find(cls, target: Target) -> Self:
         """The work that was begun on this output."""
-        folder = work_folder(target)
         with suppress(OSError, msgspec.DecodeError):
+            folder = records.own(work_folder(target))
             blueprint = msgspec.msgpack.decode((folder / _BLUEPRINT).read_bytes(), type=Blueprint)
             if (found := cls(target, blueprint, folder))._partial_output.exist():
                 return found
@@ -83,12 +83,8 @@ class DiskAssembly(Assembly):
 
     def publish(self) -> None:
         """Makes the complete work the output."""
-        try:
-            with records.writing(self._target.file):
-                self._partial_output.publish(self._array_specs())
-        except GeneralError:
-            if not records.is_current(self._target):  # Otherwise another run was quicker.
-                raise
+        with records.unless_done(self._target), records.writing(self._target.file):
+            self._partial_output.publish(self._array_specs())
         records.remove(self.folder.parent)
 
     def _array_specs(self) -> list[ArraySpec]:
@@ -111,7 +107,7 @@ class DiskAssembly(Assembly):
             return writable.read(box)
 
     def _marker(self, tile: Tile) -> Path:
-        return self.folder / f"done-{tile.step}" / str(tile.number)
+        return records.own(self.folder / f"done-{tile.step}" / str(tile.number))
 
     def _mark(self, tile: Tile) -> None:
         with records.writing(self._target.file):

@@ -43,7 +43,7 @@ class PartialOutput:
 
     @contextmanager
     def open(self, number: int) -> Iterator[WritableArray]:
-        path = self._path(number)
+        path = records.own(self._path(number))
         with _opened(path) as descriptor:
             _lock(descriptor, fcntl.LOCK_SH)
             if not os.path.samestat(os.fstat(descriptor), path.stat()):
@@ -70,7 +70,7 @@ class PartialOutput:
 
         So such a file is not renamed, but copied. Zarr is written by name, which a rename ends.
         """
-        with _opened(self._path(0)) as descriptor:
+        with _opened(records.own(self._path(0))) as descriptor:
             deadline = time.monotonic() + _WRITER_SECONDS
             while (unused := _lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)) is False:
                 if time.monotonic() > deadline:
@@ -81,7 +81,8 @@ class PartialOutput:
             return bool(unused) or self._is_folder
 
     def _path(self, number: int) -> Path:
-        return self._folder / ("draft" if self._is_folder else f"{number}.{self._format.module}")
+        name = "draft" if self._is_folder else f"{number}.{self._format.module}"
+        return self._folder / name
 
 
 @contextmanager

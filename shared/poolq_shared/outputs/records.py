@@ -5,6 +5,7 @@ output's size and time of change, so a file that someone else wrote or edited is
 poolq's. It is appended before the output is renamed into place, so no kill can part the two.
 """
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -19,9 +20,10 @@ import msgspec
 
 from poolq_shared import formats
 from poolq_shared.arrays.dtypes import Array
-from poolq_shared.errors import GeneralError
+from poolq_shared.errors import GeneralError, PoolqError
 from poolq_shared.outputs.target import Target
-from poolq_shared.storage.paths import stamp_of
+from poolq_shared.storage.paths import open_without_waiting
+from poolq_shared.storage.versions import version_of
 
 HIDDEN = ".poolq"
 UP_TO_DATE = "the output was up to date"
@@ -49,8 +51,8 @@ def private(path: Path, ending: str) -> Path:
 def recipe_of(path: Path) -> str | None:
     """The digest of what poolq made this output from. None if it is missing, or not poolq's."""
     try:
-        stamp = stamp_of(path)
-        lines = private(path, "jsonl").read_bytes().splitlines()
+        stamp = version_of(path).stamp
+        lines = _read_records(path)
     except (OSError, ValueError):
         return None
     for line in reversed(lines):
@@ -94,7 +96,7 @@ def write_draft(
     """Writes what is to become the output, after removing earlier drafts of it."""
     with writing(target.file):
         draft.parent.mkdir(parents=True, exist_ok=True)
-        for earlier in replacing:
+        for earlier in (*replacing, draft):
             remove(earlier)
         try:
             formats.write_as(draft, target.file, arrays, target.metadata)
@@ -112,7 +114,7 @@ def publish(draft: Path, target: Target) -> None:
                 return
             check_free(path, overwrite=target.overwrite or recipe is not None)
         records.write(
-            b"\n" + msgspec.json.encode(_Record(_FORMAT, target.recipe, *stamp_of(draft)))
+            b"\n" + msgspec.json.encode(_Record(_FORMAT, target.recipe, *version_of(draft).stamp))
         )
         if exists and (draft.is_dir() or path.is_dir()):
             _swap(draft, path)
@@ -123,7 +125,7 @@ def publish(draft: Path, target: Target) -> None:
 @contextmanager
 def locked(path: Path) -> Iterator[BinaryIO]:
     """Opens an output's records, which keeps other runs from beginning or publishing it."""
-    with writing(path), private(path, "jsonl").open("ab", buffering=0) as records:
+    with writing(path), open(private(path, "jsonl"), "ab", 0, opener=_open_own) as records:
         with suppress(OSError):  # Not every file system has locks.
             fcntl.flock(records, fcntl.LOCK_EX)
         yield records
@@ -154,7 +156,42 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise GeneralError(f"{path} cannot be written: {error.strerror or error}") from error
+        reason = error.strerror or str(error)
+        if any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT)):
+            reason += (
+                f"; the disk is full. {path.parent / HIDDEN} holds any partial work: free some "
+                "space and run the same command to carry on, or delete that folder"
+            )
+        raise GeneralError(f"{path} cannot be written: {reason}") from error
+
+
+def own(path: Path) -> Path:
+    """A path in a hidden folder, unless a link there leads it somewhere else."""
+    for part in (path, *path.parents):
+        if part.name == HIDDEN:
+            break
+        if os.path.islink(part):
+            raise OSError(f"{part} is a link, which poolq did not make; remove it")
+    return path
+
+
+def _open_own(path: str, flags: int) -> int:
+    return open_without_waiting(own(Path(path)), flags | os.O_NOFOLLOW)
+
+
+def _read_records(path: Path) -> list[bytes]:
+    with open(private(path, "jsonl"), "rb", opener=_open_own) as file:
+        return (file.read() or b"").splitlines()
+
+
+@contextmanager
+def unless_done(target: Target) -> Iterator[None]:
+    """Another run of the same job may publish the output, and remove the work, at any moment."""
+    try:
+        yield
+    except PoolqError:
+        if not is_done(target):
+            raise
 
 
 def is_done(target: Target) -> bool:

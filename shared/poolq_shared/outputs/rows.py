@@ -60,7 +60,7 @@ class RowStore:
             [each.recipe for each, _ in rows], NAMES[first.dtype], target.row.shape, data
         )
         with records.writing(self._path):
-            self.folder.mkdir(parents=True, exist_ok=True)
+            records.own(self.folder).mkdir(parents=True, exist_ok=True)
             draft = self.folder / secrets.token_hex(8)
             draft.write_bytes(msgspec.msgpack.encode(saved))
             draft.rename(draft.with_suffix(".saved-1"))

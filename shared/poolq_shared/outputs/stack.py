@@ -70,7 +70,7 @@ class Stack:
     def holds(self, target: Target) -> bool:
         return target.recipe in self.rows.recipes
 
-    def finish(self, targets: Sequence[Target]) -> str:
+    def finish(self, targets: Sequence[Target], failures: int = 0) -> str:
         """Returns the matrix's recipe.
 
         The ids go before the matrix is replaced and come after it, so they never mislead.
@@ -85,6 +85,9 @@ class Stack:
         matrix, ids = (Target(bytes(p), self._overwrite, recipe=recipe) for p in self._paths())
         with records.writing(self._path):
             self.check_free()
+            records.own(self.rows.folder)
+            if failures and not self._overwrite:
+                self._keep_fuller_matrix(listed, failures)
             if not records.is_current(matrix):
                 self._write_matrix(matrix, listed)
             if not records.is_current(ids):
@@ -98,6 +101,14 @@ class Stack:
 
     def _paths(self) -> tuple[Path, Path]:
         return self._path, ids_path(self._path)
+
+    def _keep_fuller_matrix(self, listed: list[Listed], failures: int) -> None:
+        if lost := {row.id for row in self.rows.listed()} - {row.id for row in listed}:
+            raise GeneralError(
+                f"{self._path} is left as it was: {failures} inputs failed, and it would lose "
+                f"{len(lost)} rows, such as {_text(min(lost))}; put those right, or allow "
+                "overwrite (--overwrite)"
+            )
 
     def _write_matrix(self, target: Target, listed: list[Listed]) -> None:
         places: dict[str, list[int]] = {}
@@ -122,7 +133,7 @@ class Stack:
                     writable.write(((to, to + count), *boxes.whole(shape)), rows[at : at + count])
         if places:
             raise _rows_gone(self._path)
-        self.rows.list_file(target.recipe).write_bytes(msgspec.msgpack.encode(listed))
+        records.own(self.rows.list_file(target.recipe)).write_bytes(msgspec.msgpack.encode(listed))
         ids_path(self._path).unlink(missing_ok=True)
         partial.publish([spec])
 

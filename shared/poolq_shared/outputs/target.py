@@ -43,5 +43,5 @@ def _as_path(name: bytes) -> Path:
     return Path(os.fsdecode(name))
 
 
-def stored_path(path: os.PathLike[str] | str) -> bytes:
+def stored_path(path: os.PathLike[str] | str | bytes) -> bytes:
     return os.fsencode(path)[:_LONGEST_PATH]

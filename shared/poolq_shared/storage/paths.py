@@ -1,11 +1,8 @@
 """Which files a worker may open: those under its `--allow` folders, once links are resolved."""
 
 import os
-import stat
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-
-Stamp = tuple[int, int]  # A file's size, and its time of change in nanoseconds.
 
 
 def real_path(path: str | os.PathLike[str]) -> str:
@@ -42,23 +39,6 @@ def _prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(folder.rstrip("/") + "/" for folder in folders)
 
 
-def stamp_of(path: str | os.PathLike[str]) -> Stamp:
-    """Tells a file from an earlier version of itself, and from its namesake on another host."""
-    return history_of(path)[0]
-
-
-def history_of(path: str | os.PathLike[str]) -> tuple[Stamp, int]:
-    """The stamp, and the time of the inode's last change, which no copy or `touch` can put back.
-
-    A folder has the size of all its files, and the times of the latest.
-    """
-    status = os.stat(path)
-    if not stat.S_ISDIR(status.st_mode):
-        return (status.st_size, status.st_mtime_ns), status.st_ctime_ns
-    size = changed = touched = 0
-    for folder, _, names in os.walk(path):
-        for name in names:
-            status = os.stat(f"{folder}/{name}")
-            size += status.st_size
-            changed, touched = max(changed, status.st_mtime_ns), max(touched, status.st_ctime_ns)
-    return (size, changed), touched
+def open_without_waiting(path: str | os.PathLike[str], flags: int) -> int:
+    """An opener that returns at once for a named pipe too."""
+    return os.open(path, flags | os.O_NONBLOCK, 0o666)

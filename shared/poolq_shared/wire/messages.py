@@ -19,7 +19,7 @@ from poolq_shared.limits import MAX_REQUEST_BYTES
 from poolq_shared.outputs.target import Hex, Target
 from poolq_shared.profile import Stage
 from poolq_shared.status import StatusCode
-from poolq_shared.storage.paths import Stamp
+from poolq_shared.storage.versions import Stamp, Version
 from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.tiling.tiles import Tile
 from poolq_shared.wire.tensors import Tensor
@@ -46,6 +46,7 @@ class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
     source: bytes = b""  # The file that the input came from.
     key: str | None = None
     stamp: Stamp | None = None  # If set, the worker reads `source`, and `x` does not travel.
+    history: tuple[int, int] | None = None  # The rest of the `Version` that `stamp` starts.
     target: Target | None = None
     output_at: Place | None = None  # Room for the outputs of the first attempt.
     levels: int = 0
@@ -54,13 +55,18 @@ class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
     # The shape of the input that it is a tile of.
     full_shape: Shape = msgspec.field(default=(), name="whole")
 
+    @property
+    def version(self) -> Version:
+        assert self.stamp is not None
+        return Version(*self.stamp, *(self.history or ()))
+
     def tensors(self) -> list[Tensor]:
         """The inputs that travel, in the order in which they are stored."""
         return [tensor for tensor in self._travelling() if tensor is not None]
 
     def inputs(self, arrays: Sequence[Array]) -> Inputs:
         """Names the arrays that `tensors` describes."""
-        if len(arrays) == 1 and not self.stamp:
+        if len(arrays) == 1 and self.mask is None and self.indices is None:
             return Inputs(arrays[0])
         rest = iter(arrays)
         return Inputs._make(tensor and next(rest) for tensor in self._travelling())

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import poolq
-from poolq import Pooling, StatusCode
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.status import StatusCode
 from tests.marks import plain
 from tests.oracle import assert_backward_matches, assert_matches
 from tests.processes import cli

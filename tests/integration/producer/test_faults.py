@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import poolq
-from poolq import Pooling
+from poolq_shared.pooling.pooling import Pooling
 from tests.marks import FAULTY, MAX2, SLEEP, assert_max2, marked, plain
 from tests.processes import POOLQ, wait_until
 

@@ -7,8 +7,10 @@ import pytest
 from PIL import Image
 
 import poolq
-from poolq import ModelConfig, Pooling, StatusCode
 from poolq_shared.arrays.dtypes import DTYPES, SUPPORTED
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.status import StatusCode
 from tests.marks import BUG, MAX2, SLEEP, assert_max2, marked, most_at_once, plain
 from tests.oracle import assert_matches
 from tests.processes import ROOT, wait_until

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import poolq
-from poolq import ModelConfig, Pooling, StatusCode
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.status import StatusCode
 from tests.marks import BUG, MAX2, OUT_OF_MEMORY, SLEEP, marked, plain
 from tests.processes import wait_until
 

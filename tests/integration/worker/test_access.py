@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 import poolq
-from poolq import ModelConfig, StatusCode
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.status import StatusCode
 from tests.marks import MAX2, assert_max2, plain
 from tests.processes import Redis, Worker, cli, free_port
 
@@ -69,6 +70,10 @@ def test_tls_checks_the_certificate_and_the_host_name(tmp_path):
     tls = ("--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key)
     with closing(Redis(*tls, "--tls-auth-clients", "no")):
         assert_serves(f"rediss://127.0.0.1:{port}/0?ssl_ca_certs={certificate}")
+        celerys = (
+            f"valkeys://127.0.0.1:{port}?ssl_ca_certs={certificate}&ssl_cert_reqs=CERT_REQUIRED"
+        )
+        assert poolq.connect(celerys).submit(plain(), MAX2).cancel()
         for url in (
             f"rediss://127.0.0.1:{port}",
             f"rediss://localhost:{port}?ssl_ca_certs={certificate}",

@@ -8,7 +8,9 @@ import numpy as np
 import psutil
 import pytest
 
-from poolq import ModelConfig, Pooling, StatusCode
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.status import StatusCode
 from tests.marks import (
     FAULTY,
     MAX2,

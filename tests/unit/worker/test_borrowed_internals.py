@@ -21,7 +21,8 @@ PARAMETERS = {
     "numba.core.codegen:CPUCodegen.magic_tuple": "self",
     "numba.core.registry:cpu_target.target_context.codegen": "",
     "numba.core.runtime:rtsys.initialize": "ctx",
-    "billiard.semaphore_tracker:ensure_running": "",
+    "billiard.semaphore_tracker:_semaphore_tracker.ensure_running": "",
+    "billiard.semaphore_tracker:_semaphore_tracker._send": "cmd name",
     "celery.worker.state:requests.keys": None,
 }
 OVERRIDES = [

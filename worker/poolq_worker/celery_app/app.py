@@ -1,10 +1,22 @@
 """The Celery app. Celery dispatches requests; the ledger decides what becomes of them."""
 
+import os
 import warnings
 
 from celery import Celery, signals
 
 from poolq_shared.ledger import keys
+
+# Celery prefers these to any setting, and here they are meant for another app.
+for name in (
+    "BROKER_URL",
+    "BROKER_READ_URL",
+    "BROKER_WRITE_URL",
+    "RESULT_BACKEND",
+    "CONFIG_MODULE",
+    "LOADER",
+):
+    os.environ.pop(f"CELERY_{name}", None)
 
 app = Celery("poolq", include=["poolq_worker.celery_app.task"])
 app.conf.update(

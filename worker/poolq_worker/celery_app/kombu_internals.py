@@ -1,17 +1,21 @@
 """Every override of kombu: it connects as the ledger does, and drops bad messages."""
 
+import time
 from contextlib import suppress
+from queue import Empty
 from typing import Annotated, Any, Literal
 
 import msgspec
 from kombu.transport import redis as kombu_redis
-from redis.exceptions import OutOfMemoryError
+from redis.exceptions import OutOfMemoryError, ResponseError
 
 from poolq_shared.config.worker_settings import resolve_url
 from poolq_shared.ledger import keys
-from poolq_shared.ledger.connection import connection_options
+from poolq_shared.ledger.address import connection_options
 from poolq_shared.limits import MAX_SECONDS
 from poolq_worker.run.logs import log
+
+_REFUSED_PAUSE = 0.25
 
 _Id = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f:#-]{1,200}$")]
 _Seconds = Annotated[float, msgspec.Meta(gt=0, le=MAX_SECONDS)]
@@ -45,6 +49,8 @@ def _note_dropped(error: Exception) -> None:
 
 
 class Channel(kombu_redis.Channel):  # type: ignore[misc]
+    _last_refusal = ""
+
     def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
         """kombu reads URLs its own way: it would accept any certificate for `rediss://`."""
         options = connection_options(resolve_url(None))
@@ -57,6 +63,14 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
     def _brpop_read(self, **options: Any) -> Any:
         try:
             return super()._brpop_read(**options)
+        except ResponseError as error:
+            # Celery would connect anew, with a traceback each time.
+            if str(error) != self._last_refusal:
+                log.warning("Redis refused to hand out work, and is asked again: %s", error)
+            self._last_refusal = str(error)
+            self.client.connection.disconnect()  # The next one may reach a new primary.
+            time.sleep(_REFUSED_PAUSE)
+            raise Empty from None
         except (ValueError, TypeError, RecursionError) as error:  # It is not even JSON.
             _note_dropped(error)
             return True
@@ -81,6 +95,8 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
 
 class Transport(kombu_redis.Transport):  # type: ignore[misc]
     Channel = Channel
+    # kombu takes an error in a reply for one of the channel, at which Celery exits.
+    connection_errors = (*kombu_redis.Transport.connection_errors, ResponseError)
 
     def _deliver(self, message: Any, queue: str) -> None:
         if (keys.PREFIX + queue).startswith(keys.queue("")):

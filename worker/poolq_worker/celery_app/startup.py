@@ -20,7 +20,7 @@ from poolq_shared.host.memory import request_memory
 from poolq_shared.host.selection import choose_device
 from poolq_shared.ledger import keys
 from poolq_worker.celery_app.app import app
-from poolq_worker.celery_app.celery_internals import start_tidier
+from poolq_worker.celery_app.celery_internals import keep_tidier_running
 from poolq_worker.celery_app.heartbeat import Heartbeat
 from poolq_worker.celery_app.settings import ledger_server, read_settings
 from poolq_worker.run.logs import configure_logging, log
@@ -45,7 +45,7 @@ def main() -> int:
         print(error, file=sys.stderr)
         return 1
     os.environ.update(_CHILD_ENVIRONMENT | dict(os.environ) | settings.to_environment())
-    start_tidier()
+    keep_tidier_running()
     return _serve(settings)
 
 

@@ -9,18 +9,19 @@ from pathlib import Path
 from poolq_shared import formats
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.dtypes import Array, native
-from poolq_shared.errors import NotFound, OutOfBounds, PoolqError
+from poolq_shared.errors import OutOfBounds, PoolqError
 from poolq_shared.formats.interface import Source
 from poolq_shared.ledger.attempts import Attempt, Finished, still_wanted
 from poolq_shared.ledger.connection import Server
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import work_folder
 from poolq_shared.outputs.target import Target
-from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.profile import Stopwatch
 from poolq_shared.status import StatusCode
-from poolq_shared.storage.paths import is_allowed, real_path, stamp_of
+from poolq_shared.storage.paths import is_allowed, real_path
+from poolq_shared.storage.versions import check_unchanged
 from poolq_shared.wire.messages import JobSpec, Result, failure
+from poolq_worker.run.work import Work
 
 
 def allowed_path(name: bytes, folders: Sequence[str]) -> str:
@@ -39,30 +40,25 @@ def check_target(target: Target, folders: Sequence[str], *, tiled: bool = False)
     allowed_path(os.fsencode(work_folder(target)) if tiled else hidden, folders)
 
 
-def unchanged_source(spec: JobSpec, folders: Sequence[str]) -> str:
-    path = allowed_path(spec.source, folders)
-    try:
-        # A folder may have a million files, so it is compared before and after its tiles instead.
-        same = (spec.tile is not None and os.path.isdir(path)) or stamp_of(path) == spec.stamp
-    except OSError:
-        same = False
-    if not same:
-        raise NotFound(
-            f"{path} is missing on {socket.gethostname()}, or is not the file that was submitted; "
-            "share the folder with that host, or submit the job again"
-        )
-    return path
+def check_source(spec: JobSpec, folders: Sequence[str]) -> None:
+    """Call it after the last read of the job's file, and before anything is published."""
+    check_unchanged(allowed_path(spec.source, folders), spec.version)
 
 
-def open_input(
-    spec: JobSpec, pooling: Pooling, folders: Sequence[str]
-) -> AbstractContextManager[Source]:
-    path = unchanged_source(spec, folders)
-    return formats.open_path(path, spec.key, labels=pooling.mode == "mode", within=folders)
+def open_input(work: Work, spec: JobSpec) -> AbstractContextManager[Source]:
+    return formats.open_path(
+        allowed_path(spec.source, work.allow),
+        spec.key,
+        labels=work.pooling.mode == "mode",
+        within=work.allow,
+        version=spec.version,
+        memory=work.memory,
+        mapped=True,  # If the file is cut short meanwhile, only this slot dies, and is replaced.
+    )
 
 
-def read_input(spec: JobSpec, pooling: Pooling, folders: Sequence[str]) -> Array:
-    with open_input(spec, pooling, folders) as source:
+def read_input(work: Work, spec: JobSpec) -> Array:
+    with open_input(work, spec) as source:
         return source.read(boxes.whole(source.shape)).astype(native(source.dtype), copy=False)
 
 

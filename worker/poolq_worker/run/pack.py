@@ -22,7 +22,7 @@ from poolq_shared.wire.messages import JobSpec, Result
 from poolq_shared.wire.tensors import describe, for_travel, tensor_of
 from poolq_worker.engine import engine_for
 from poolq_worker.run.faults import failed, fault_of
-from poolq_worker.run.files import read_input, write_outputs
+from poolq_worker.run.files import check_source, read_input, write_outputs
 from poolq_worker.run.tiles import exceeds_memory, run_in_tiles
 from poolq_worker.run.work import Work
 
@@ -83,7 +83,7 @@ class _Runner(NamedTuple):
                     large.append((spec, inputs))
                     continue
                 if spec.stamp:
-                    inputs = inputs._replace(x=read_input(spec, work.pooling, work.allow))
+                    inputs = inputs._replace(x=read_input(work, spec))
             except PoolqError as error:
                 finished.append(failed(spec, error))
             else:
@@ -94,7 +94,17 @@ class _Runner(NamedTuple):
         load = watch.stage("load", " and ".join(sorted(routes))).shared_by(max(len(specs), 1))
         for jobs in alike.values():
             finished += self._run_alike(jobs, load)
-        return finished + [run_in_tiles(work, spec, inputs, load) for spec, inputs in large]
+        finished += [run_in_tiles(work, spec, inputs, load) for spec, inputs in large]
+        read = {spec.index: spec for spec in specs if spec.stamp and spec.tile is None}
+        return [self._if_unchanged(job, read.get(job.result.index)) for job in finished]
+
+    def _if_unchanged(self, job: Finished, spec: JobSpec | None) -> Finished:
+        if spec is not None:
+            try:
+                check_source(spec, self.work.allow)
+            except PoolqError as error:
+                return failed(spec, error)
+        return job
 
     def _run_alike(self, jobs: Sequence[Loaded], load: Stage) -> list[Finished]:
         """Pools jobs of one shape in one call. If that fails, each job is tried alone."""

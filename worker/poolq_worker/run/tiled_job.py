@@ -10,11 +10,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from poolq_shared.errors import NetworkNotRead, PoolqError, error_for
+from poolq_shared.errors import NetworkNotRead, error_for
 from poolq_shared.jobs.run_tile import run_rounds
 from poolq_shared.ledger import batches, recording
 from poolq_shared.ledger.attempts import Finished, still_wanted
-from poolq_shared.ledger.connection import Unreachable
+from poolq_shared.ledger.connection import LedgerError
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.target import Target
@@ -23,7 +23,7 @@ from poolq_shared.status import StatusCode
 from poolq_shared.tiling.tiles import Tile
 from poolq_shared.wire.messages import JobSpec, Result, Tiling
 from poolq_worker.run.faults import failed, fault_of
-from poolq_worker.run.files import check_target, unchanged_source
+from poolq_worker.run.files import check_source, check_target
 from poolq_worker.run.tiles import open_source
 from poolq_worker.run.work import Work
 
@@ -37,27 +37,28 @@ def coordinate(work: Work, spec: JobSpec, tiling: Tiling) -> Finished | None:
     """The job's result, or None while it has tiles to wait for."""
     try:
         if tiling.fed:
-            result = Result(spec.index, StatusCode.OK, target=spec.target, tiling=tiling)
-            return Finished(result, (), _stages_of_tiles(work, tiling))
+            stages = _stages_of_tiles(work, tiling)
+            if spec.history is not None:  # Workers have read its tiles by path.
+                check_source(spec, work.allow)
+            return Finished(
+                Result(spec.index, StatusCode.OK, target=spec.target, tiling=tiling), (), stages
+            )
         if spec.target is None:
             raise NetworkNotRead("the request cannot be read: its tiles have no output")
         return _carry_on(work, spec, tiling, spec.target)
-    except Unreachable:
+    except LedgerError:
         raise
     except Exception as error:
         return failed(spec, fault_of(error, work.device))
 
 
 def _carry_on(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> Finished | None:
-    """An earlier attempt, or another run of the same job, may finish the output at any moment."""
     check_target(target, work.allow, tiled=True)
     done = Result(spec.index, StatusCode.OK, target=target)
-    try:
-        stages = [] if records.is_current(target) else _run_rounds(work, spec, tiling, target)
-    except PoolqError:
+    stages: list[Stage] | None = []
+    with records.unless_done(target):
         if not records.is_current(target):
-            raise
-        stages = []
+            stages = _run_rounds(work, spec, tiling, target)
     return None if stages is None else Finished(done, (), stages)
 
 
@@ -67,7 +68,8 @@ def _run_rounds(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> li
         _stages_of_tiles(work, tiling)
     if count.finished < count.recorded:  # An earlier attempt died after handing them out.
         return None
-    unchanged_source(spec, work.allow)
+    if not count.recorded:
+        check_source(spec, work.allow)
     assembly = DiskAssembly.begin(target, tiling.blueprint)
 
     def hand_out(pending: list[Tile]) -> bool:
@@ -80,6 +82,7 @@ def _run_rounds(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> li
     )
     if stages is None:
         return None
+    check_source(spec, work.allow)
     watch = Stopwatch()
     if still_wanted(work.server, work.attempt):
         assembly.publish()

@@ -59,7 +59,7 @@ def open_source(work: Work, spec: JobSpec, held: TileSource | None = None) -> It
     if held is not None and not spec.stamp:
         yield held
         return
-    with open_input(spec, work.pooling, work.allow) as file:
+    with open_input(work, spec) as file:
         extras = () if held is None else (held.mask, held.indices, held.within)
         yield TileSource(file.shape, file.read, *extras)
 

@@ -75,7 +75,16 @@ def retry(id: str, redis: str | None, as_json: bool, detach: bool) -> int:
 def _wait(redis: str | None, id: str, deadline: float, as_json: bool) -> int:
     monitor, (batch, index) = Monitor(redis), parse_id(id)
     with watching(monitor, batch, monitor.look_up(batch, index, id).size):
-        outcomes = CommandClient(resolve_url(redis)).write_files(id, deadline)
+        try:
+            outcomes = CommandClient(resolve_url(redis)).write_files(id, deadline)
+        except ResultNotReady:
+            if as_json:
+                now = monitor.look_up(batch, index, id)
+                counts = {
+                    name: getattr(now, name) for name in ("size", "ok", "failed", "cancelled")
+                }
+                print(json.dumps({"batch": batch, **counts, "jobs": [], "timed_out": True}))
+            raise
     code = summarize(outcomes, batch, as_json=as_json)
     if index is None and monitor.look_up(batch, index, id).state == "abandoned":
         say(

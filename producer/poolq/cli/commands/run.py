@@ -1,5 +1,6 @@
 """`poolq run` and `poolq submit`."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -139,6 +140,10 @@ def _most_at_once(jobs: Sequence[Arguments], config: ModelConfig) -> int:
     """How many requests can run at once. A large file makes one of each tile."""
     count = len(jobs)
     for arguments in jobs if count < usable_cores() else ():
+        if not os.path.isfile(arguments.x) and not os.path.isdir(
+            arguments.x
+        ):  # A pipe is read once.
+            continue
         with suppress(PoolqError), prepare(arguments, config, ThisProcess(0)) as job:
             count += untiled_bytes(job.plans[0]) // TILE_BYTES
     return min(count, config.max_async_requests or count)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from typing import Any
 
 import click
@@ -79,6 +80,7 @@ def worker(redis: str | None, memory: int | None, **flags: Any) -> None:
     settings = WorkerSettings(**flags, memory=memory or 0)
     # The worker replaces this process, so signals reach it and no password stays in its arguments.
     environment = {**os.environ, URL_VARIABLE: resolve_url(redis), **settings.to_environment()}
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # It waits for the worker.
     os.execve(WORKER_COMMAND[0], WORKER_COMMAND, environment)
 
 

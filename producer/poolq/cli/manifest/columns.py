@@ -15,7 +15,19 @@ import click
 from poolq.cli import options
 from poolq_shared.errors import ParameterMismatch, invalid
 
-TEXTS = ("input", "output", "id", "key")
+TEXTS = ("input", "output", "id", "key", "mask", "indices")
+# Flags that hold for a whole command.
+_NOT_BY_ROW = (
+    "detach",
+    "direct",
+    "json",
+    "manifest",
+    "overwrite",
+    "profile",
+    "redis",
+    "report",
+    "stack",
+)
 # No name here is a setting's: the device that ran a job is not the one that it asked for.
 OUTCOMES = ("status", "message", "worker", "ran_on", "attempts")
 
@@ -74,6 +86,11 @@ def identify(names: tuple[str, ...]) -> Sequence[str | None]:
                 f"the columns {names[first]!r} and {name!r} both give {found}; "
                 f"keep one, called {found}"
             )
+        if _plain(name) in _NOT_BY_ROW:
+            raise ParameterMismatch(
+                f"the column {name!r} cannot be set row by row; give --{_plain(name)} itself, "
+                f"or if it is not for poolq, rename it, as in 'my own {name}'"
+            )
         if not found and (meant := _misspelt(name)) and meant not in fields:
             raise ParameterMismatch(
                 f"the column {name!r} looks like a misspelt {meant!r}; correct it, or if it is "
@@ -94,7 +111,7 @@ def _misspelt(name: str) -> str | None:
 def parse(field: str, cell: Any, *, semicolons: bool = False) -> Any:
     """A cell as its field's value. `Pooling` and `ModelConfig` judge the value itself."""
     if field in TEXTS:
-        if type(cell) not in (str, int) or "\0" in str(cell):
+        if type(cell) not in (str, int) or re.search("[\0\ud800-\udc7f\udd00-\udfff]", str(cell)):
             raise invalid(field, cell, "text")
         return str(cell)
     if not isinstance(cell, str):

@@ -1,6 +1,7 @@
 """Turns the rows of a manifest into jobs. docs/manifests.md gives the rules."""
 
 import os
+import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,10 @@ def read(path: Path, flags: dict[str, Any], like: Arguments) -> list[Arguments]:
                     key=values.get("key", like.key),
                     levels=whole_number("levels", values.get("levels", like.levels), 0),
                     name=values.get("id"),
+                    mask=_locate(folder, values["mask"]) if "mask" in values else like.mask,
+                    indices=_locate(folder, values["indices"])
+                    if "indices" in values
+                    else like.indices,
                 )
             )
     if not jobs:
@@ -90,6 +95,10 @@ def _displaced(row: dict[str, Any]) -> list[str]:
 
 
 def _locate(folder: Path, name: str) -> Path:
+    if (
+        sys.getfilesystemencoding() == "ascii"
+    ):  # The locale says nothing of names, so they are UTF-8.
+        name = os.fsdecode(name.encode(errors="surrogateescape"))
     path = folder / os.path.expanduser(name)  # noqa: PTH111 (pathlib raises for ~draft.npy.)
     if "\\" in name and not name.startswith("/") and not os.path.lexists(path):
         return folder / name.replace("\\", "/")  # The manifest was written on Windows.

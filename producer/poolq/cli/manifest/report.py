@@ -77,7 +77,9 @@ def _row(
     return {
         "input": source and str(source),
         "output": out and str(out),
-        "id": os.fsdecode(arguments.row.id) if arguments.row else arguments.name,
+        "id": arguments.row.id.decode(errors="surrogateescape")
+        if arguments.row
+        else arguments.name,
         "status": outcome.status.name,
         "message": outcome.message,
         "worker": outcome.worker,
@@ -85,6 +87,11 @@ def _row(
         "attempts": outcome.attempts,
         "key": arguments.key,
         "levels": arguments.levels,
+        **{
+            name: str(path)
+            for name in ("mask", "indices")
+            if isinstance(path := getattr(arguments, name), Path)
+        },
         **pooling_to_dict(arguments.pooling),
         **config_to_dict(arguments.config or config),
     }

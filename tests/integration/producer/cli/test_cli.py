@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from poolq import Pooling, pool
+from poolq.direct import pool
+from poolq_shared.pooling.pooling import Pooling
 from tests.marks import assert_max2, plain
 from tests.processes import POOLQ, ROOT, cli
 

@@ -17,9 +17,11 @@ from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 import poolq
-from poolq import ModelConfig, Pooling, StatusCode
 from poolq.cli import poolq as commands
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.ledger import batches
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.status import StatusCode
 from tests.marks import BUG, FAULTY, MAX2, SLEEP, SMALL, assert_max2, marked, max2, plain
 from tests.processes import POOLQ, cli, wait_until
 

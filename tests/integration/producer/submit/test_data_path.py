@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 import poolq
-from poolq import Pooling, StatusCode
 from poolq_shared.host import shared_memory
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.status import StatusCode
 from tests.marks import BUG, FAULTY, MAX2, SLEEP, assert_max2, marked, plain
 from tests.processes import wait_until
 

@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from poolq import ModelConfig, StatusCode
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.ledger import attempts
 from poolq_shared.ledger import fleet as ledger_fleet
 from poolq_shared.ledger.connection import Server
+from poolq_shared.status import StatusCode
 from poolq_shared.wire.messages import Result
 from poolq_shared.wire.tensors import describe
 from tests.marks import MAX2, assert_max2, max2, plain

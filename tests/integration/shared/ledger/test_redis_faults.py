@@ -9,7 +9,8 @@ import pytest
 import redis
 
 import poolq
-from poolq import ModelConfig, StatusCode
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.status import StatusCode
 from tests.marks import FAULTY, MAX2, SLEEP, assert_max2, marked, plain
 from tests.processes import wait_until
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import poolq
-from poolq import ModelConfig, StatusCode
 from poolq_shared import formats
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.formats.metadata import Metadata
+from poolq_shared.status import StatusCode
 from tests.marks import FAULTY, MAX2, SLEEP, assert_max2, marked, plain
 from tests.processes import cli, wait_until
 

@@ -12,7 +12,8 @@ import zarr
 from PIL import Image
 
 import poolq
-from poolq import Pooling, StatusCode
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.status import StatusCode
 from tests.marks import MAX2, SLEEP, assert_max2, marked, max2, plain
 from tests.processes import cli, wait_until
 

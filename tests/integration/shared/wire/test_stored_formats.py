@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import poolq
-from poolq import StatusCode
 from poolq_shared.arrays.boxes import slices
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.stack import Stack
+from poolq_shared.status import StatusCode
 from poolq_shared.wire.messages import FORMAT
 from tests import folder_sample
 from tests import ledger_sample as sample

@@ -9,8 +9,9 @@ import msgspec
 import pytest
 
 import poolq
-from poolq import ModelConfig, StatusCode
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.limits import MAX_BATCH_JOBS, MAX_REQUEST_BYTES
+from poolq_shared.status import StatusCode
 from tests.marks import MAX2, assert_max2, plain
 
 

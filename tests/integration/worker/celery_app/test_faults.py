@@ -5,7 +5,8 @@ import signal
 import numpy as np
 import pytest
 
-from poolq import ModelConfig, StatusCode
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.status import StatusCode
 from tests.marks import (
     BREAK_CUDA,
     FAULTY,

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import poolq
-from poolq import Pooling
+from poolq_shared.pooling.pooling import Pooling
 from tests.processes import ROOT, cli
 
 VOLUME = np.random.default_rng(0).integers(0, 2**16, (2, 21, 150, 131), np.uint16)

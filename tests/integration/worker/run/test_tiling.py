@@ -14,11 +14,13 @@ import pytest
 import zarr
 
 import poolq
-from poolq import ModelConfig, Pooling, StatusCode
 from poolq.direct_files import run_direct
 from poolq_shared import formats
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.jobs import run_tile
 from poolq_shared.jobs.arguments import Arguments
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.status import StatusCode
 from tests.marks import BUG, FAULTY, MAX2, OUT_OF_MEMORY_ABOVE, SLEEP, SMALL, max2, plain
 from tests.processes import POOLQ, Fleet, cli, wait_until
 

@@ -11,12 +11,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from poolq import ModelConfig, Pooling, PoolqError, StatusCode
 from poolq.cli import options
 from poolq.cli.manifest import columns, report, sheet
 from poolq.cli.manifest import reader as manifest
 from poolq.outcome import Outcome
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.errors import PoolqError
 from poolq_shared.jobs.arguments import Arguments
+from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.status import StatusCode
 from tests.processes import ROOT
 
 MAX2 = Pooling("max", 2)

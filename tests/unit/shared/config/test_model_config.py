@@ -1,9 +1,11 @@
 import pytest
 
 import poolq
-from poolq import ModelConfig, ParameterMismatch, StatusCode
 from poolq_shared.config.devices import CPU, Device
+from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.config.placement import streams_on
+from poolq_shared.errors import ParameterMismatch
+from poolq_shared.status import StatusCode
 
 
 @pytest.mark.parametrize(

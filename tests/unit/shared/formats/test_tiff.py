@@ -1,5 +1,7 @@
 """TIFF: regions, axes, voxel sizes and palettes."""
 
+import logging
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -147,3 +149,44 @@ def test_pages_in_another_file_are_not_read(tmp_path, monkeypatch):
     tifffile.imwrite("x.tif", noise(8, 9) // 2, description=description, metadata=None)
     assert tifffile.imread("x.tif").shape == (2, 8, 9)
     assert_array_equal(formats.load(tmp_path / "x.tif"), noise(8, 9) // 2)
+
+
+@pytest.mark.parametrize("kind", [{"metadata": None}, {}, {"imagej": True}, {"ome": True}])
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_a_stack_cut_anywhere_is_refused_or_whole_with_logging_off(
+    tmp_path, monkeypatch, kind, compression
+):
+    monkeypatch.setattr(logging.getLogger("tifffile"), "disabled", True)
+    array, path = noise(10, 16, 16), tmp_path / "x.tif"
+    tifffile.imwrite(path, array, compression=compression, photometric="minisblack", **kind)
+    data = path.read_bytes()
+    with tifffile.TiffFile(path) as tiff:
+        cuts = [page.offset for page in tiff.pages]
+    for length in [*cuts, *range(8, len(data), 97)]:
+        path.write_bytes(data[:length])
+        with suppress(errors.NetworkNotRead):
+            assert_array_equal(formats.load(path), array, strict=True)
+    path.write_bytes(data[: cuts[6]])
+    with pytest.raises(errors.NetworkNotRead, match="truncated"):
+        formats.load(path)
+
+
+@pytest.mark.parametrize(
+    "description", ['{"shape": [10, 16, 16]}', "ImageJ=1.54f\nimages=10\nslices=10\n"]
+)
+def test_a_stack_whose_writer_stopped_early_is_refused(tmp_path, monkeypatch, description):
+    monkeypatch.setattr(logging.getLogger("tifffile"), "disabled", True)
+    options = {"description": description, "metadata": None, "compression": "zlib"}
+    tifffile.imwrite(tmp_path / "x.tif", noise(6, 16, 16), **options)
+    with pytest.raises(errors.NetworkNotRead, match="truncated"):
+        formats.load(tmp_path / "x.tif")
+
+
+def test_a_tag_of_an_unknown_type_is_no_damage(tmp_path):
+    tifffile.imwrite(path := tmp_path / "x.tif", noise(8, 9), extratags=[(65000, "H", 1, 7)])
+    with tifffile.TiffFile(path) as tiff:
+        offset = tiff.pages[0].tags[65000].offset
+    with path.open("r+b") as file:
+        file.seek(offset + 2)
+        file.write(b"\x63\0")
+    assert_array_equal(formats.load(path), noise(8, 9))

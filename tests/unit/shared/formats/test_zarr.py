@@ -10,7 +10,6 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
-from poolq import Pooling
 from poolq_shared import errors, formats
 from poolq_shared.arrays.boxes import cut, slices, whole
 from poolq_shared.config.model_config import ModelConfig
@@ -20,6 +19,7 @@ from poolq_shared.formats.metadata import AxisScale, Metadata
 from poolq_shared.formats.zarr import create, open_writable
 from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.jobs.prepare import ThisProcess, prepare
+from poolq_shared.pooling.pooling import Pooling
 
 VOLUME = np.random.default_rng(0).integers(0, 2**16, (6, 20, 24), np.uint16)
 PART = ((1, 5), (3, 17), (7, 24))

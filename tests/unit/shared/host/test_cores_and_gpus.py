@@ -3,6 +3,7 @@ import pytest
 import poolq
 from poolq_shared.host.cores import cpu_quota, parse_cores, prefer_cores, slots_and_threads
 from poolq_shared.host.gpus import Gpu
+from poolq_shared.host.memory import host_memory
 from poolq_shared.host.selection import choose_gpu
 
 GPUS = [
@@ -87,3 +88,20 @@ def test_core_lists():
         parse_cores("2-9", range(4))
     with pytest.raises(poolq.ParameterMismatch):
         parse_cores("3-1", range(4))
+
+
+def test_a_cgroups_memory_high_counts_as_its_limit(tmp_path):
+    for name, text in {
+        "proc/self/cgroup": "0::/job\n",
+        "sys/fs/cgroup/job/memory.max": "max\n",
+        "sys/fs/cgroup/job/memory.high": "300000000\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host_memory(tmp_path) == 300_000_000
+
+
+@pytest.mark.parametrize("label", ["GPU", "MIG"])
+def test_a_mig_device_is_matched_by_the_uuid_that_nvidia_smi_prints(label):
+    gpus = [Gpu(n, "NVIDIA H100 MIG 1g.10gb", f"{label}-{n}c0ffee0-1111", 10) for n in range(2)]
+    assert choose_gpu(gpus, None, ["MIG-1c0ffee0-1111"]).number == 1

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import poolq
-from poolq import OutOfBounds, ParameterMismatch, Pooling, Unsupported, pool
+from poolq.direct import pool
+from poolq_shared.errors import OutOfBounds, ParameterMismatch, Unsupported
+from poolq_shared.pooling.pooling import Pooling
 from tests.processes import ROOT
 
 KEYS = json.loads((ROOT / "tests" / "data" / "network_config.json").read_text())

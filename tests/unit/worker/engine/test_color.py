@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from poolq import Pooling
+from poolq_shared.pooling.pooling import Pooling
 from tests.backends import every_backend
 
 pytestmark = every_backend

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import poolq
-from poolq import Pooling
+from poolq_shared.pooling.pooling import Pooling
 from tests.backends import every_backend
 from tests.oracle import assert_matches
 from tests.processes import ROOT

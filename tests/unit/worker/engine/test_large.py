@@ -1,6 +1,6 @@
 import numpy as np
 
-from poolq import Pooling
+from poolq_shared.pooling.pooling import Pooling
 from tests.backends import every_backend
 
 

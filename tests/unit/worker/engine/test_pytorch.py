@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import poolq
-from poolq import Pooling
+from poolq_shared.pooling.pooling import Pooling
 from tests.backends import every_backend
 
 torch = pytest.importorskip("torch")

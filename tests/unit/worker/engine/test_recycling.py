@@ -1,6 +1,7 @@
 import numpy as np
 
-from poolq import Pooling, pool
+from poolq.direct import pool
+from poolq_shared.pooling.pooling import Pooling
 
 
 def test_an_outputs_memory_is_reused_only_after_its_last_view_is_gone():

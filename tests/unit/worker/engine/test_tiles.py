@@ -8,11 +8,11 @@ import pytest
 from hypothesis import strategies as st
 
 import poolq
-from poolq import Pooling
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.config.devices import parse_device
 from poolq_shared.pooling.plan import plan, plan_for
+from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.tiling.assembly import MemoryAssembly
 from poolq_shared.tiling.blueprint import Step
 from poolq_shared.tiling.sizing import choose_grid, chunks_for, tile_bytes
