@@ -1,11 +1,13 @@
 import functools
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
+from tests import s3
 from tests.marks import FAULTY, SMALL
 from tests.processes import Fleet
+from tests.proxy import Proxy
 
 
 @functools.cache
@@ -24,9 +26,12 @@ def pytest_runtest_setup(item):
 
 
 def pytest_configure(config):
-    """Keeps compiled kernels in pytest's cache, and the developer's Redis out of reach."""
+    """Keeps kernels in pytest's cache, and the developer's Redis and cloud out of reach."""
     os.environ.setdefault("POOLQ_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "kernels"))
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes import poolq.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
+        del os.environ[name]
+    os.environ |= s3.environment("http://127.0.0.1:1") | {"POOLQ_STORE_RETRY_SECONDS": "0.1"}
     os.environ["POOLQ_REDIS_URL"] = "unix:///nonexistent/redis.sock"
 
 
@@ -101,3 +106,30 @@ def folder(request, small, tmp_path):
         return tmp_path
     (small.data / tmp_path.name).mkdir()
     return small.data / tmp_path.name
+
+
+def pytest_report_header():
+    return f"S3 server: {'SeaweedFS' if s3.WEED else 'moto'}"
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with closing(s3.S3()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_proxy(s3_server):
+    with closing(Proxy(s3_server.port)) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def bucket(s3_server, s3_proxy, monkeypatch):
+    """An empty folder in a bucket, which this process and its children reach through `.proxy`."""
+    for name, value in s3.environment(s3_proxy.endpoint).items():
+        monkeypatch.setenv(name, value)
+    s3_proxy.requests.clear()
+    s3_proxy.bytes_down = 0
+    yield s3.Folder(s3_server, s3_proxy)
+    s3_proxy.rule, s3_proxy.delay = lambda method, path: None, 0

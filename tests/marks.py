@@ -1,5 +1,6 @@
 """Inputs that misbehave in a worker started with `env=FAULTY`."""
 
+import io
 import os
 from pathlib import Path
 
@@ -42,3 +43,12 @@ def most_at_once(outcomes):
     """The largest number of these outcomes' requests that ran at the same time."""
     spans = {(o.request_id, o.started, o.finished) for o in outcomes}
     return max(sum(start <= moment < end for _, start, end in spans) for _, moment, _ in spans)
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def from_npy(data):
+    return np.load(io.BytesIO(data))

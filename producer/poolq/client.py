@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from operator import length_hint
-from pathlib import Path
 from typing import Any, Self
 
 from poolq.batch import Batch
@@ -25,10 +24,12 @@ from poolq_shared.config.worker_settings import resolve_url
 from poolq_shared.errors import ParameterMismatch, invalid
 from poolq_shared.host import shared_memory
 from poolq_shared.host.selection import choose_device, usable_devices
-from poolq_shared.jobs.arguments import Arguments, common_arguments, path_of
+from poolq_shared.jobs.arguments import Arguments, as_input, common_arguments, path_of
 from poolq_shared.ledger.fleet import live_workers
 from poolq_shared.limits import MAX_BATCH_JOBS
 from poolq_shared.pooling.pooling import Pooling, require_pooling
+from poolq_shared.storage import outputs_of
+from poolq_shared.storage.locations import Location, locate
 from poolq_shared.wire.messages import Worker
 
 PathLike = str | os.PathLike[str]
@@ -95,16 +96,23 @@ class Client:
         levels: int = 0,
         overwrite: bool = False,
         block: bool = True,
+        anonymous: bool = False,
     ) -> Job:
-        """Records one job: `x` is an array, a path or an open binary file, and `out` a path.
+        """Records one job: `x` is an array, a path, a URL or an open binary file.
 
+        `out` is a path or a URL. `anonymous` reads a public bucket with no credentials.
         With `levels`, `out` is an OME-Zarr pyramid of the source and that many levels.
         It blocks only for room in Redis. With `block=False` it raises RequestBusy instead, as it
         does when `max_async_requests` of this client's jobs are unfinished.
         """
         config = _require_config(config)
         arguments = common_arguments(pooling, key, levels, overwrite)
-        arguments = arguments._replace(x=x, out=_out_path(out), mask=mask, indices=indices)
+        arguments = arguments._replace(
+            x=as_input(x, flag("anonymous", anonymous)),
+            out=_out_path(out),
+            mask=_extra(mask, anonymous),
+            indices=_extra(indices, anonymous),
+        )
         submission = Submission(self._session, config, single=True)
         # Counting the unfinished jobs and joining them are two steps.
         with nullcontext() if block else self._admission:
@@ -122,6 +130,7 @@ class Client:
         levels: int = 0,
         overwrite: bool = False,
         stack: bool = False,
+        anonymous: bool = False,
     ) -> Batch:
         """Records a job for each input. A bad input fails its own job only.
 
@@ -134,7 +143,7 @@ class Client:
         expected = _count(inputs)
         if expected > MAX_BATCH_JOBS:
             raise too_many_jobs()
-        jobs: Iterable[Arguments] = (Arguments(x, *rest) for x in inputs)
+        jobs: Iterable[Arguments] = _jobs(inputs, rest, flag("anonymous", anonymous))
         if place is not None:
             jobs = without_clashes((onto_stack if stack else into_folder)(place, jobs))
             if isinstance(inputs, Sequence):
@@ -151,6 +160,7 @@ class Client:
         *,
         key: str | None = None,
         ordered: bool = True,
+        anonymous: bool = False,
     ) -> Iterator[Outcome]:
         """Yields an outcome for each input, lazily and in bounded memory, however many there are.
 
@@ -162,7 +172,9 @@ class Client:
         """
         config, rest = _require_config(config), common_arguments(pooling, key)[1:]
         submission = Submission(self._session, config, expected=_count(inputs), endless=True)
-        return stream(submission, (Arguments(x, *rest) for x in inputs), ordered=ordered)
+        return stream(
+            submission, _jobs(inputs, rest, flag("anonymous", anonymous)), ordered=ordered
+        )
 
     def job(self, id: str) -> Job:
         """The job with this id, whoever submitted it. An unknown one has status NOT_FOUND."""
@@ -227,10 +239,20 @@ def _require_id(id: object) -> str:
     return id
 
 
-def _out_path(out: object) -> Path | None:
-    path = path_of(out)
+def _jobs(inputs: Iterable[Any], rest: Sequence[Any], anonymous: bool) -> Iterator[Arguments]:
+    return (Arguments(as_input(x, anonymous), *rest) for x in inputs)
+
+
+def _extra(array: Any, anonymous: bool) -> Any:
+    return locate(array, anonymous=anonymous) if isinstance(array, str | os.PathLike) else array
+
+
+def _out_path(out: object) -> Location | None:
+    path = path_of(as_input(out))
     if (path is None and out is not None) or "\0" in str(path):
-        raise invalid("out", out, "a path")
+        raise invalid("out", out, "a path or a URL")
+    if path is not None:
+        outputs_of(path)
     return path
 
 

@@ -44,14 +44,14 @@ class CommandClient(Client):
         submission = Submission(self._session, config, expected=len(jobs), on_prepared=on_prepared)
         ready: list[Arguments | PreparedJob] = [*jobs]
         to_run = []
-        for index, arguments in enumerate(jobs):
+        for index, arguments in enumerate(submission.look_ahead(jobs)):
             preparing = submission.prepare(arguments)
             with suppress(PoolqError), preparing as job:  # A bad input fails as a job.
                 to_run += [] if job.is_done else [job]
                 if job.is_done or job.writes or (job.reads and not job.tile_memory):
                     ready[index] = job  # Its file need not be opened again.
         check(to_run, max(self._session.free_room(), 0))
-        submission.add_all(ready)
+        submission.add_all(ready, is_looked_up=True)
         if any(job.room for job in to_run):
             batches.note(self._session.server, submission.collector.batch, "uncollected", "1")
         return submission.collector.batch

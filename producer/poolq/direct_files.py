@@ -11,6 +11,7 @@ from poolq_shared.errors import PoolqError, naming
 from poolq_shared.host.memory import request_memory
 from poolq_shared.host.selection import local_devices
 from poolq_shared.jobs.arguments import Arguments
+from poolq_shared.jobs.look_ahead import look_ahead
 from poolq_shared.jobs.prepare import PreparedJob, ThisProcess, prepare
 from poolq_shared.jobs.run_tile import run_rounds, run_tile
 from poolq_shared.outputs import records
@@ -32,7 +33,7 @@ def run_direct(
         stack.check_free()
     outcomes, targets = [], []
     with progress_bar(len(jobs), shown=sys.stderr.isatty()) as advance:
-        for index, arguments in enumerate(jobs):
+        for index, arguments in enumerate(look_ahead(jobs, ThisProcess(0))):
             try:
                 own = arguments.config or config
                 here = ThisProcess(request_memory(local_devices(own)[0], 1))
@@ -41,7 +42,7 @@ def run_direct(
                     on_prepared(job)
                     profile = profile_of(*([] if job.is_done else _run(job, job.target, stack)))
                 message = UP_TO_DATE if job.is_done else ""
-                outcome = Outcome(index, StatusCode.OK, message, job.target.file, profile=profile)
+                outcome = Outcome(index, StatusCode.OK, message, job.target.output, profile=profile)
                 targets.append(job.target)
             except PoolqError as error:
                 outcome = Outcome(index, error.status, naming(error, arguments.x).message)

@@ -194,9 +194,9 @@ def error_for(status: StatusCode, message: str) -> PoolqError:
     return _BY_STATUS[status](message)
 
 
-def naming(error: PoolqError, path: str | bytes | os.PathLike[str]) -> PoolqError:
+def naming(error: PoolqError, path: object) -> PoolqError:
     """The error, with the name of the file that it is about."""
-    name = os.fsdecode(path)
+    name = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
     return error if name in error.message else type(error)(f"{name}: {error.message}")
 
 
@@ -210,3 +210,10 @@ def not_one_of(field: str, value: object, choices: Collection[str]) -> Parameter
     message = invalid(field, value, f"one of {', '.join(choices)}").message
     nearest = get_close_matches(value, choices, n=1) if isinstance(value, str) else []
     return ParameterMismatch(f"{message}; did you mean {nearest[0]!r}?" if nearest else message)
+
+
+def missing_extra(what: str, library: str | None, extra: str = "formats") -> Unsupported:
+    command = f'pip install ".[{extra}]"'
+    return Unsupported(
+        f"{what} need {library}; install poolq with its {extra} extra, as in: {command}"
+    )

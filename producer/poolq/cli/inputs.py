@@ -17,7 +17,8 @@ from poolq_shared.jobs.arguments import Arguments, common_arguments
 from poolq_shared.limits import MAX_LEVELS
 from poolq_shared.outputs import records
 from poolq_shared.pooling.pooling import Pooling
-from poolq_shared.storage.paths import real_path
+from poolq_shared.storage import is_zarr_folder, outputs_of, real_of, store_of
+from poolq_shared.storage.locations import WEB_SCHEMES, Location, locate
 
 # A manifest gives each row its own.
 _ANY_POOLING = Pooling("max", 1)
@@ -26,7 +27,7 @@ input_options = together(
     click.argument("inputs", nargs=-1),
     click.option(
         "--manifest",
-        type=Path,
+        type=locate,
         metavar="FILE",
         help="CSV or JSON Lines with a row for each input, and perhaps its output and settings.",
     ),
@@ -36,6 +37,7 @@ input_options = together(
         metavar="NAME",
         help="The array to read, in a file that holds several.",
     ),
+    click.option("--anonymous", is_flag=True, help="Read public buckets with no credentials."),
     click.option(
         "--levels",
         type=click.IntRange(0, MAX_LEVELS),
@@ -44,17 +46,25 @@ input_options = together(
         help="Write an OME-Zarr pyramid: the source, and N levels below it.",
     ),
     click.option(
-        "--mask", type=Path, metavar="FILE", help="An array that is 0 where to leave out."
+        "--mask", type=locate, metavar="FILE", help="An array that is 0 where to leave out."
     ),
     click.option(
-        "--indices", type=Path, metavar="FILE", help="For backward: a .npy, or --save-index's .npz."
+        "--indices",
+        type=locate,
+        metavar="FILE",
+        help="For backward: a .npy, or --save-index's .npz.",
     ),
 )
 
 
 def read_jobs(flags: dict[str, Any]) -> list[Arguments]:
     """A job for each input. Only a manifest's may have an output yet."""
-    listed, named = flags["manifest"], flags["inputs"]
+    for name in ("manifest", "mask", "indices"):
+        flags[name] = flags[name] and locate(flags[name], anonymous=flags["anonymous"])
+    listed, named = (
+        flags["manifest"],
+        [locate(n, anonymous=flags["anonymous"]) for n in flags["inputs"]],
+    )
     if bool(listed) == bool(named):
         raise click.UsageError("Give either INPUTS or --manifest.")
     pooling = _ANY_POOLING if listed else settings_from(flags)[0]
@@ -68,43 +78,51 @@ def read_jobs(flags: dict[str, Any]) -> list[Arguments]:
     return [like._replace(x=path) for path in expand(named)]
 
 
-def expand(names: Iterable[str]) -> list[Path]:
+def expand(places: Iterable[Location]) -> list[Location]:
     """The files that names, folders and patterns stand for. A missing name fails as a job."""
-    paths: list[Path] = []
-    for argument in names:
-        path = Path(argument)
-        is_folder = os.path.isdir(path)
-        if is_folder and not formats.is_zarr(path) and not formats.is_zarr_folder(path):
-            found = [p for p in path.iterdir() if formats.is_known(p) and p.name[0] != "."]
-        elif os.path.lexists(path) or glob.escape(argument) == argument:
-            found = [path]
-        else:
-            found = [Path(name) for name in glob.glob(argument, recursive=True)]  # noqa: PTH207
+    paths: list[Location] = []
+    for place in places:
+        store, found = store_of(place), [place]
+        if _is_folder_of_inputs(place):
+            found = [p for p in store.children(place) if formats.is_known(p) and p.name[0] != "."]
+        elif glob.escape(str(place)) != str(place):
+            found = store.glob(place)
         if not found:
-            raise NotFound(f"{argument} holds or matches no file that poolq reads")
+            raise NotFound(f"{place} holds or matches no file that poolq reads")
         paths += sorted(found)
     return paths
+
+
+def _is_folder_of_inputs(place: Location) -> bool:
+    if formats.is_zarr(place):
+        return False
+    if isinstance(place, Path):
+        return os.path.isdir(place) and not is_zarr_folder(place)
+    is_named = formats.is_known(place) or glob.escape(place.key) != place.key
+    if is_named or place.scheme in WEB_SCHEMES:
+        return False
+    return not store_of(place).is_file(place) and not is_zarr_folder(place)
 
 
 def with_outputs(jobs: list[Arguments], flags: dict[str, Any]) -> list[Arguments]:
     """A folder or a pattern does not stand for what an earlier run of this command wrote."""
     placed = _placed(jobs, flags["out"], stack=flags["stack"])
-    written = {real_path(out) for out in {arguments.out for arguments in placed} if out}
+    written = {real_of(out) for out in {arguments.out for arguments in placed} if out}
     for name in ("mask", "indices", "manifest", "report"):
-        if flags[name] is not None and real_path(flags[name]) in written:
+        if flags[name] is not None and real_of(flags[name]) in written:
             raise ParameterMismatch(
                 f"{flags[name]} is --{name} and an output; choose another output"
             )
-    named = set(map(Path, flags["inputs"]))
+    named = set(map(locate, flags["inputs"]))
     # An input that is only its own output stays, and is refused.
     made = (
         written
         if flags["stack"]
-        else {real_path(o.out) for o in placed if o.out and real_path(o.out) != real_path(o.x)}
+        else {real_of(o.out) for o in placed if o.out and real_of(o.out) != real_of(o.x)}
     )
 
-    def is_own(path: Path) -> bool:
-        return path not in named and real_path(path) in made and records.recipe_of(path) is not None
+    def is_own(path: Location) -> bool:
+        return path not in named and real_of(path) in made and records.recipe_of(path) is not None
 
     kept = (
         jobs if flags["manifest"] else [arguments for arguments in jobs if not is_own(arguments.x)]
@@ -121,8 +139,12 @@ def _placed(jobs: list[Arguments], out: str | None, *, stack: bool) -> list[Argu
         if lacking or stack:
             raise click.UsageError("Missing option '-o' / '--out'.")
         return jobs
-    target = Path(out).absolute()
-    is_folder = out.endswith(os.sep) or os.path.isdir(target) or not target.suffix
+    outputs_of(target := locate(out).absolute())
+    is_folder = (
+        out.endswith("/")
+        or not target.suffix
+        or (isinstance(target, Path) and os.path.isdir(target))
+    )
     if stack:
         if len(lacking) < len(jobs):
             raise ParameterMismatch("--stack writes one file, so the manifest may name no outputs")

@@ -12,6 +12,7 @@ from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.config.worker_settings import DEFAULT_URL, URL_VARIABLE
 from poolq_shared.errors import PoolqError
 from poolq_shared.pooling.pooling import COLORS, INDEX_TYPES, MODES, Pooling
+from poolq_shared.storage.locations import as_url
 
 F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
@@ -164,7 +165,7 @@ def note_repeats(command: click.Command, words: list[str]) -> None:
     for flag in single:
         if len(set(texts := list(values[str(flag.name)] or ()))) > 1:
             name = max(flag.opts, key=lambda name: name in words)
-            shown = "" if flag.name == "redis" else f", {texts[-1]},"  # It may hold a password.
+            shown = "" if flag.name == "redis" else f", {as_url(texts[-1]) or texts[-1]},"
             say(f"{name} is given {len(texts)} times; the last{shown} is used.")
 
 

@@ -6,18 +6,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from poolq.collect.outcome_reader import OutcomeReader
-from poolq.collect.stacking import finish_stack, save_rows
 from poolq.outcome import Outcome
 from poolq_shared.arrays.dtypes import Array
-from poolq_shared.errors import NotAllocated, NotFound, PoolqError
+from poolq_shared.errors import GeneralError, InferCancelled, NotAllocated, NotFound, PoolqError
+from poolq_shared.host import threads
 from poolq_shared.ledger import batches, stores
 from poolq_shared.ledger.batches import Entry, all_kept
 from poolq_shared.ledger.connection import Server
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
+from poolq_shared.outputs.rows import RowStore
+from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Target
 from poolq_shared.profile import Profile, profile_of
 from poolq_shared.status import StatusCode
+from poolq_shared.storage import store_of
 from poolq_shared.tiling.assembly import Assembly, MemoryAssembly
 from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.wire.messages import Result, Tiling
@@ -167,15 +170,15 @@ class Collector(OutcomeReader):
         self, entry: Entry, results: Sequence[Result], fetched: Sequence[Fetched]
     ) -> Iterator[tuple[Result, Outcome]]:
         profiles = [profile_of(*stages) for stages in entry.report.profiles]
-        unsaved = save_rows(results, fetched)
+        unsaved = _write_files(results, fetched)
         for result, arrays in zip(results, fetched, strict=True):
             status, message, output, indices = result.status, result.message, None, None
             try:
                 if isinstance(arrays, PoolqError):
                     message = arrays.message
                     status = arrays.status if result.target else status  # Its file is missing.
-                elif unsaved and result.target:
-                    raise unsaved
+                elif error_of_file := unsaved.get(result.index):
+                    raise error_of_file
                 else:
                     output, indices = self._place(result, arrays)
             except PoolqError as error:
@@ -198,9 +201,7 @@ class Collector(OutcomeReader):
         elif target is None:
             output, indices, *_ = *arrays, None, None
             return output, indices
-        elif arrays and target.row is None:
-            records.write(target, arrays)
-        return target and target.file, None
+        return target and target.output, None
 
     def _gather(self, result: Result, tiling: Tiling) -> Fetched:
         """Collects the tiles of a job that its producer has cut."""
@@ -242,7 +243,7 @@ class Collector(OutcomeReader):
                 self.collect_finished()
                 results = [self.records[index][0] for index in sorted(self.records)]
                 try:
-                    finish_stack(self.server, self.batch, results, owner=self._owner)
+                    _write_stack(self.server, self.batch, results, owner=self._owner)
                 except PoolqError as error:
                     failure = {"status": error.status, "message": error.message, "output": None}
                     done = {i: each for i, each in self._collected.items() if not each.status}
@@ -280,3 +281,40 @@ def _outcome_of(result: Result, entry: Entry, profiles: Sequence[Profile] = ()) 
         entry.finished,
         profiles[result.profile] if profiles and result.profile is not None else _NOTHING_RAN,
     )
+
+
+def _write_files(results: Sequence[Result], fetched: Sequence[Fetched]) -> dict[int, PoolqError]:
+    """Writes the outputs that go to files or into a stack. Returns the errors, by job."""
+    errors: dict[int, PoolqError] = {}
+    files = [
+        (result.index, result.target, arrays)
+        for result, arrays in zip(results, fetched, strict=True)
+        if result.target and isinstance(arrays, list) and arrays
+    ]
+
+    def write(file: tuple[int, Target, list[Array]]) -> None:
+        try:
+            records.write(*file[1:])
+        except PoolqError as error:
+            errors[file[0]] = error
+
+    if files and not files[0][1].row:
+        threads.each(write, files, store_of(files[0][1].file).threads)
+    elif files:
+        try:
+            RowStore(files[0][1].file).save([(target, arrays[0]) for _, target, arrays in files])
+        except PoolqError as error:
+            errors = {index: error for index, _, _ in files}
+    return errors
+
+
+def _write_stack(server: Server, batch: str, results: Sequence[Result], *, owner: bool) -> None:
+    """Writes the rows of a finished batch's OK jobs, unless some handle has done so."""
+    if batches.noted(server, batch, "stacked"):
+        return
+    if any(result.status == StatusCode.INFER_CANCELLED for result in results):
+        raise InferCancelled("the stack was cancelled; run it again to pool the missing rows")
+    if not owner and batches.noted(server, batch, "growing"):
+        raise GeneralError("the stack's producer has not submitted all its inputs")
+    rows = [result.target for result in results if result.target and result.target.row]
+    batches.note(server, batch, "stacked", Stack.of(rows[0]).finish(rows, len(results) - len(rows)))

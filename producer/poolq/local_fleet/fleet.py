@@ -17,6 +17,9 @@ from poolq_shared.errors import GeneralError, NotFound
 from poolq_shared.host import shared_memory
 from poolq_shared.ledger.connection import Server
 from poolq_shared.ledger.fleet import live_workers
+from poolq_shared.storage.locations import BUCKET_SCHEMES, WEB_SCHEMES
+
+_EVERYWHERE = ("/", *(f"{scheme}://" for scheme in (*BUCKET_SCHEMES, *WEB_SCHEMES)))
 
 
 class LocalFleet:
@@ -35,7 +38,9 @@ class LocalFleet:
         try:
             supervisor.start(redis_command(redis, supervisor.folder))
             for device in devices:
-                settings = WorkerSettings(device=str(device), nireq=nireq, allow=("/",), quiet=True)
+                settings = WorkerSettings(
+                    device=str(device), nireq=nireq, allow=_EVERYWHERE, quiet=True
+                )
                 supervisor.start(
                     WORKER_COMMAND, {URL_VARIABLE: self.url, **settings.to_environment()}
                 )

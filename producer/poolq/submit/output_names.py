@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from poolq_shared import formats
@@ -10,13 +10,14 @@ from poolq_shared.errors import ParameterMismatch
 from poolq_shared.jobs.arguments import PATHS, Arguments, name_of, path_of
 from poolq_shared.outputs.stack import check_stack
 from poolq_shared.outputs.target import Row, stored_path
+from poolq_shared.storage.locations import Location, Url
 from poolq_shared.storage.paths import real_path, real_path_by_folder
 
 # These modes give a type that no picture holds.
 _WIDENING = ("sum", "lp", "gem")
 
 
-def into_folder(folder: Path, jobs: Iterable[Arguments]) -> Iterable[Arguments]:
+def into_folder(folder: Location, jobs: Iterable[Arguments]) -> Iterable[Arguments]:
     """Gives each job an output, if it has none."""
     for index, arguments in enumerate(jobs):
         yield (
@@ -26,7 +27,7 @@ def into_folder(folder: Path, jobs: Iterable[Arguments]) -> Iterable[Arguments]:
         )
 
 
-def onto_stack(stack: Path, jobs: Iterable[Arguments]) -> Iterable[Arguments]:
+def onto_stack(stack: Location, jobs: Iterable[Arguments]) -> Iterable[Arguments]:
     """Gives each job a row. Its id is its name, or its path as given, or its index."""
     check_stack(stack)
     for index, arguments in enumerate(jobs):
@@ -41,17 +42,22 @@ def without_clashes(jobs: Iterable[Arguments]) -> Iterable[Arguments]:
     inputs: set[str] = set()
     is_new_stack = False
     # Nothing runs until all are checked, so each folder is resolved only once.
-    resolve = partial(real_path_by_folder, real_folder=cache(real_path))
+    real_folder = cache(real_path)
+
+    def resolve(place: Location | str) -> str:
+        if isinstance(place, Url):
+            return f"{place}?{place.query}"
+        return real_path_by_folder(place, real_folder)
 
     for index, arguments in enumerate(jobs):
         if arguments.row is not None and arguments.out is not None and not index:
-            is_new_stack = not os.path.lexists(arguments.out)
+            is_new_stack = isinstance(arguments.out, Path) and not os.path.lexists(arguments.out)
         if is_new_stack:  # Its one output is no file yet, and so no input.
             yield arguments
             continue
         source = name_of(arguments.x)
         for extra in (arguments.mask, arguments.indices):
-            inputs.update([resolve(extra)] if isinstance(extra, Path) else [])
+            inputs.update([resolve(extra)] if isinstance(extra, Location) else [])
         if source is not None:
             inputs.add(real_source := resolve(source))
             if real_source in outputs:
@@ -87,5 +93,5 @@ def _name_for(index: int, arguments: Arguments) -> str:
     return path.name
 
 
-def _both(path: Path | str) -> ParameterMismatch:
+def _both(path: Location | str) -> ParameterMismatch:
     return ParameterMismatch(f"{path} is an input and an output; choose another output")

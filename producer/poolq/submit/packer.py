@@ -125,7 +125,7 @@ class Packer:
         self._room += room + _JOB_OVERHEAD
         if spec.target is not None and not by_worker:
             self._writes_files = True
-        read = spec.x.nbytes if spec.stamp and spec.x else 0
+        read = (spec.x.nbytes if spec.x else spec.stamp[0]) if spec.stamp else 0
         if self._counter.add(config, sent, output_bytes, read) or spec.tiling is not None:
             self.record(block=block)
 

@@ -16,14 +16,17 @@ from poolq_shared.jobs.prepare import PreparedJob
 from poolq_shared.ledger.stores import PLACEHOLDER
 from poolq_shared.limits import MAX_RANK
 from poolq_shared.outputs.target import Target, stored_path
+from poolq_shared.storage.locations import Url
 from poolq_shared.wire.messages import JobSpec
 from poolq_shared.wire.tensors import describe, for_travel, may_halve, tensor_of
 
 
 def spec_of(index: int, arguments: Arguments, target: Target | None) -> JobSpec:
     spec = JobSpec(index, target=target, levels=arguments.levels)
-    if path := name_of(arguments.x):
+    path = name_of(arguments.x)
+    if path and not (isinstance(path, Url) and path.is_signed):
         spec.source, spec.key = stored_path(path), arguments.key
+        spec.anonymous = isinstance(path, Url) and path.anonymous
     return spec
 
 

@@ -1,6 +1,5 @@
 """Submits a batch's failed jobs again, from the inputs that Redis keeps for them."""
 
-import os
 from collections import defaultdict
 
 from msgspec.structs import replace
@@ -81,7 +80,9 @@ def _add_again(
 
 
 def _arguments_of(spec: JobSpec, like: Arguments, joins: str) -> Arguments:
-    arguments = like._replace(x=os.fsdecode(spec.source) or None, key=spec.key, levels=spec.levels)
+    arguments = like._replace(
+        x=spec.place if spec.source else None, key=spec.key, levels=spec.levels
+    )
     if (target := spec.target) is None:
         return arguments
     row = target.row and replace(target.row, joins=joins or target.row.joins)

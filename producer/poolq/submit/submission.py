@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import cast
 
 import numpy as np
 
@@ -18,7 +19,9 @@ from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import PoolqError, RequestBusy, naming
 from poolq_shared.jobs.arguments import Arguments, name_of
+from poolq_shared.jobs.look_ahead import look_ahead
 from poolq_shared.jobs.prepare import PreparedJob, prepare
+from poolq_shared.jobs.unopened import UnopenedJob, unopened_job
 from poolq_shared.ledger import recording
 from poolq_shared.ledger.connection import LedgerError, outages_until
 from poolq_shared.ledger.stores import CHUNK
@@ -87,10 +90,12 @@ class Submission:
             recording.seal(self._session.server, self.collector.batch)
             self.collector.discard()
 
-    def add_all(self, jobs: Iterable[Arguments | PreparedJob]) -> None:
+    def add_all(
+        self, jobs: Iterable[Arguments | PreparedJob], *, is_looked_up: bool = False
+    ) -> None:
         """Records the whole batch, or nothing. A prepared job must need nothing of its source."""
         with self.dropped_on_error():
-            for job in jobs:
+            for job in jobs if is_looked_up else self.look_ahead(cast(Iterable[Arguments], jobs)):
                 if isinstance(job, PreparedJob):
                     self._append(job, self._load(job), block=True)
                 else:
@@ -112,12 +117,19 @@ class Submission:
         preparing, self._last = self.prepare(arguments), None
         with ExitStack() as stack:
             try:
-                job = stack.enter_context(preparing)
-                inputs = self._load(job)
+                # The first is always opened, for what the command line has to say of it.
+                config, view = self._config_and_view(arguments)
+                unopened = packer.total and unopened_job(arguments, config, view, self._stack)
+                if not unopened:
+                    job = stack.enter_context(preparing)
+                    inputs = self._load(job)
             except LedgerError:
                 raise
             except PoolqError as error:
                 self.add_refused(arguments, error)
+                return
+            if unopened:
+                self._append_unopened(arguments, config, unopened)
                 return
             self._append(job, inputs, block=True)
         if plain and inputs.x is x and x.nbytes <= CHUNK and job.config.precision == "exact":
@@ -140,10 +152,10 @@ class Submission:
         if arguments.row is not None and arguments.out is not None and self._stack is None:
             self._stack = Stack(arguments.out, overwrite=arguments.overwrite)
             self._stack.check_free()
-        config, view = arguments.config or self._config, self._view
-        if config is not self._config:
-            view = self._views.setdefault(config, WorkerView(self._session, config))
-        return prepare(arguments, config, view, self._stack)
+        return prepare(arguments, *self._config_and_view(arguments), self._stack)
+
+    def look_ahead(self, jobs: Iterable[Arguments]) -> Iterable[Arguments]:
+        return look_ahead(jobs, self._view)
 
     def flush(self) -> None:
         self._packer.flush()
@@ -153,6 +165,21 @@ class Submission:
         if not self._packer.total:
             self._packer.record()
         recording.seal(self._session.server, self.collector.batch)
+
+    def _config_and_view(self, arguments: Arguments) -> tuple[ModelConfig, WorkerView]:
+        if (config := arguments.config or self._config) is self._config:
+            return config, self._view
+        return config, self._views.setdefault(config, WorkerView(self._session, config))
+
+    def _append_unopened(self, arguments: Arguments, config: ModelConfig, job: UnopenedJob) -> None:
+        index = self._packer.total
+        if job.is_done:
+            done = Result(index, StatusCode.OK, UP_TO_DATE, target=job.target)
+            self._packer.append(JobSpec(index), arguments.pooling, config, settled=done)
+        else:
+            spec = payload.spec_of(index, arguments, job.target)
+            spec.stamp, spec.history = job.version.stamp, job.version[2:]
+            self._packer.append(spec, arguments.pooling, config, (), job.output_bytes)
 
     def _load(self, job: PreparedJob) -> Inputs:
         """Reads `x`, if it travels whole."""

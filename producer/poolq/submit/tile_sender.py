@@ -20,6 +20,7 @@ from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.pooling.plan import Plan
 from poolq_shared.profile import Stage
+from poolq_shared.storage import outputs_of, store_of
 from poolq_shared.tiling.tiles import Tile, TileSource, tile_span
 from poolq_shared.wire.messages import JobSpec
 
@@ -110,10 +111,11 @@ def _copy(plan: Plan, tile: Tile, source: TileSource) -> tuple[list[Array], list
 
 def _take_over(assembly: DiskAssembly, tiles: Collector) -> None:
     """Keeps what the tiles of a killed run left in Redis, and frees the room of the rest."""
-    note = assembly.folder / "batch"
+    note = assembly.work.folder / "batch"
     with suppress(OSError, UnicodeDecodeError):
-        earlier = Collector(tiles.server, note.read_text(), assembly=assembly)
-        earlier.collect_finished()
-        earlier.discard()
+        if batch := store_of(note).read(note):
+            earlier = Collector(tiles.server, bytes(batch).decode(), assembly=assembly)
+            earlier.collect_finished()
+            earlier.discard()
     with records.writing(note):
-        records.own(note).write_text(tiles.batch)
+        outputs_of(note).write(note, tiles.batch.encode())

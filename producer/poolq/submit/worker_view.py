@@ -4,15 +4,14 @@ import math
 import os
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from poolq.submit.session import Session
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.config.routing import able_devices
 from poolq_shared.ledger.fleet import live_workers
-from poolq_shared.outputs.records import HIDDEN
-from poolq_shared.storage.paths import is_allowed, real_path
+from poolq_shared.storage import real_of
+from poolq_shared.storage.locations import HIDDEN, Location, is_allowed
 from poolq_shared.wire.messages import Worker
 
 # Taken for granted while no worker is live. One with less cuts what it gets for itself.
@@ -59,10 +58,10 @@ class WorkerView:
         allowed = self._view().allowed
         return bool(allowed) and all(is_allowed(real, folders) for folders in allowed)
 
-    def can_write(self, path: Path, real: str) -> bool:
-        known, folder = self._view().records_allowed, os.path.dirname(path)
+    def can_write(self, path: Location, real: str) -> bool:
+        known, folder = self._view().records_allowed, os.path.dirname(str(path))
         if folder not in known:
-            known[folder] = self.can_open(real_path(os.path.join(folder, HIDDEN)))
+            known[folder] = self.can_open(real_of(path.parent / HIDDEN))
         return known[folder] and self.can_open(real)
 
     def _view(self) -> _View:

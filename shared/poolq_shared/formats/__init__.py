@@ -5,16 +5,10 @@ from pathlib import Path
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array, DType
-from poolq_shared.formats.catalog import (
-    format_for,
-    is_known,
-    is_picture,
-    is_zarr,
-    is_zarr_folder,
-    suffix_of,
-)
+from poolq_shared.formats.catalog import format_for, is_known, is_picture, is_zarr, suffix_of
 from poolq_shared.formats.metadata import Metadata
 from poolq_shared.formats.opening import load, named, open_file, open_path
+from poolq_shared.storage.locations import Location
 
 __all__ = [
     "check_output",
@@ -22,7 +16,6 @@ __all__ = [
     "is_known",
     "is_picture",
     "is_zarr",
-    "is_zarr_folder",
     "load",
     "named",
     "open_file",
@@ -32,11 +25,11 @@ __all__ = [
 ]
 
 
-def check_output(path: Path, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
+def check_output(path: Location, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
     """Raises unless a file of this name can hold arrays of this shape and these types unchanged."""
     format_for(path).code.check(suffix_of(path), shape, dtypes, metadata)
 
 
-def write_as(draft: Path, path: Path, arrays: Sequence[Array], metadata: Metadata) -> None:
+def write_as(draft: Path, path: Location, arrays: Sequence[Array], metadata: Metadata) -> None:
     """Writes an output, and perhaps its indices, at `draft` in the format that `path` implies."""
     format_for(path).code.write(draft, suffix_of(path), arrays, metadata)

@@ -3,11 +3,11 @@
 import re
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
-from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats.interface import Codec, missing_extra
+from poolq_shared.errors import NetworkNotRead, Unsupported, missing_extra
+from poolq_shared.formats.interface import Codec
+from poolq_shared.storage.locations import Location
 
 
 class Format(NamedTuple):
@@ -19,7 +19,6 @@ class Format(NamedTuple):
     signature: bytes = b""  # A pattern for its first bytes. A format that is a folder has none.
     offsets: tuple[int, ...] = (0,)  # Where else the signature may lie.
     picture: bool = False  # It holds one image of 8 or 16 bits.
-    writes_boxes: bool = False  # Its module is a `BoxWriter`, so tiles go straight into it.
 
     @property
     def is_folder(self) -> bool:
@@ -30,8 +29,8 @@ class Format(NamedTuple):
         return cast(Codec, load(self))
 
 
-NPY = Format("npy", ".npy", ".npy", rb"\x93NUMPY", writes_boxes=True)
-ZARR = Format("zarr", "Zarr", ".zarr .ome.zarr", writes_boxes=True)
+NPY = Format("npy", ".npy", ".npy", rb"\x93NUMPY")
+ZARR = Format("zarr", "Zarr", ".zarr .ome.zarr")
 FORMATS = (
     # It has no signature, but starts with the length of a JSON object, which may look like one.
     Format("safetensors", "safetensors", ".safetensors", rb".{4}\0{4}\{"),
@@ -48,7 +47,7 @@ _BY_SUFFIX = {suffix: each for each in FORMATS for suffix in each.suffixes.split
 _SIGNATURE_BYTES = 16
 
 
-def suffix_of(path: Path) -> str:
+def suffix_of(path: Location) -> str:
     """The ending in lower case. `.ome.zarr` and `.ome.tif` each count as one."""
     stem, dot, last = path.name.lower().rpartition(".")
     if not stem or not last:
@@ -57,24 +56,19 @@ def suffix_of(path: Path) -> str:
     return f".ome{suffix}" if stem.endswith(".ome") and f".ome{suffix}" in _BY_SUFFIX else suffix
 
 
-def is_known(path: Path) -> bool:
+def is_known(path: Location) -> bool:
     return suffix_of(path) in _BY_SUFFIX
 
 
-def is_zarr_folder(path: Path) -> bool:
-    """Whether this is a Zarr array or group, whatever its name."""
-    return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
-
-
-def is_picture(path: Path) -> bool:
+def is_picture(path: Location) -> bool:
     return is_known(path) and format_for(path).picture
 
 
-def is_zarr(path: Path) -> bool:
+def is_zarr(path: Location) -> bool:
     return _BY_SUFFIX.get(suffix_of(path)) is ZARR
 
 
-def format_for(path: Path) -> Format:
+def format_for(path: Location) -> Format:
     """The format that a file of this name is written in."""
     if (found := _BY_SUFFIX.get(suffix_of(path))) is None:
         raise Unsupported(f"{path}: poolq writes {', '.join(_BY_SUFFIX)}; use one of these endings")

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from poolq_shared.arrays.boxes import Box, Shape, count, slices
+from poolq_shared.arrays.boxes import Box, Shape, cells, count, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import Unsupported
 from poolq_shared.formats import raw
@@ -24,6 +24,7 @@ from poolq_shared.formats.interface import (
     require_fit,
 )
 from poolq_shared.formats.metadata import Metadata
+from poolq_shared.storage.remote import prefetch
 
 _MAX_SOFT_LINKS = 16  # HDF5's own limit, which ends a loop.
 
@@ -43,7 +44,21 @@ def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     if offset is not None:
         return Source(shape, dtype, functools.partial(raw.read_box, file, offset, shape, dtype))
 
+    @functools.cache
+    def stored() -> dict[tuple[int, ...], tuple[int, int]]:
+        """Where each chunk lies, by its first element."""
+        found: dict[tuple[int, ...], tuple[int, int]] = {}
+        dataset.id.chunk_iter(
+            lambda each: found.update(
+                {each.chunk_offset: (each.byte_offset, each.byte_offset + each.size)}
+            )
+        )
+        return found
+
     def read(box: Box) -> Array:
+        if dataset.chunks is not None:
+            corners = (tuple(start for start, _ in cell) for _, cell in cells(box, dataset.chunks))
+            prefetch(file, (stored()[corner] for corner in corners if corner in stored()))
         return np.asarray(dataset[slices(box)], dtype)
 
     if dataset.chunks is None:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -69,16 +69,6 @@ class Codec(Protocol):
 
     def write(self, path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
         """Writes arrays that passed `check`. They may be memory maps larger than memory."""
-
-
-class BoxWriter(Protocol):
-    """The further functions of a format that many processes can fill at once."""
-
-    def create(self, path: Path, suffix: str, specs: Sequence[ArraySpec], *, pyramid: bool) -> None:
-        """Makes blank arrays. A file holds one, and a folder all of an output's."""
-
-    def open_writable(self, place: Any, number: int) -> WritableArray:
-        """`place` is the open file, or the folder's path."""
 
 
 def decoded_whole(
@@ -149,10 +139,3 @@ def refuse_bfloat16(suffix: str, dtype: DType) -> None:
 
 def pickled() -> Unsupported:
     return Unsupported("it holds pickled objects, which poolq never loads; save plain numbers")
-
-
-def missing_extra(what: str, library: str | None) -> Unsupported:
-    return Unsupported(
-        f"{what} need {library}; "
-        'install poolq with its formats extra, as in: pip install ".[formats]"'
-    )

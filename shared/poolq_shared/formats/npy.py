@@ -44,8 +44,9 @@ def open_member(file: IO[bytes], end: int) -> Source:
     return _source(file, file.tell(), end, *header)
 
 
-def open_quickly(file: io.FileIO, status: os.stat_result) -> Source | None:
-    """Opens the usual `.npy` in one system call. None for any other file."""
+def open_quickly(file: io.FileIO) -> Source | None:
+    """Opens the usual `.npy` in two system calls. None for any other file."""
+    status = os.fstat(file.fileno())
     head = os.pread(file.fileno(), _USUAL_HEADER_BYTES, 0) if S_ISREG(status.st_mode) else b""
     offset = len(_USUAL_MAGIC) + 2 + int.from_bytes(head[len(_USUAL_MAGIC) :][:2], "little")
     if not head.startswith(_USUAL_MAGIC) or offset > len(head):
@@ -73,7 +74,7 @@ def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) 
 
 
 def write_member(file: IO[bytes], array: Array) -> None:
-    file.write(_header(array.shape, array.dtype))
+    file.write(header_of(array.shape, array.dtype))
     if array.flags.c_contiguous and isinstance(file, io.BufferedWriter):  # It copies nothing.
         file.write(raw.bytes_of(array))
         return
@@ -81,15 +82,14 @@ def write_member(file: IO[bytes], array: Array) -> None:
         file.write(raw.bytes_of(array[slices(box)]))
 
 
-def create(path: Path, suffix: str, specs: Sequence[ArraySpec], *, pyramid: bool) -> None:
+def create(path: Path, spec: ArraySpec) -> None:
     """Makes a file of zeros, which takes no room on disk until it is written to."""
-    (spec,) = specs
     with path.open("wb") as file:
-        length = file.write(_header(spec.shape, spec.dtype))
+        length = file.write(header_of(spec.shape, spec.dtype))
         file.truncate(length + math.prod(spec.shape) * spec.dtype.itemsize)
 
 
-def open_writable(file: BinaryIO, number: int = 0) -> WritableArray:
+def open_writable(file: BinaryIO) -> WritableArray:
     """Opens a file that `create` made. The array lasts as long as the file is open."""
     file.seek(0)
     shape, _, dtype = _read_header(file)
@@ -137,7 +137,7 @@ def _parse(version: int, header: bytes) -> tuple[Shape, bool, DType]:
 
 
 @functools.lru_cache(_CACHED_HEADERS)
-def _header(shape: Shape, dtype: DType) -> bytes:
+def header_of(shape: Shape, dtype: DType) -> bytes:
     buffer = io.BytesIO()
     fields = {"descr": dtype.str, "fortran_order": False, "shape": tuple(map(int, shape))}
     npy.write_array_header_1_0(buffer, fields)

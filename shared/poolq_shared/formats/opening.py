@@ -1,8 +1,6 @@
 """Opens a path or a file as a `Source` whose every error names it."""
 
 import io
-import os
-import select
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -19,19 +17,18 @@ from poolq_shared.errors import (
     ParameterMismatch,
     PoolqError,
 )
-from poolq_shared.formats import catalog, npy, raw
+from poolq_shared.formats import catalog, npy
 from poolq_shared.formats.interface import ReadOptions, Source
-from poolq_shared.storage.paths import open_without_waiting
-from poolq_shared.storage.versions import Version, changed, version_in
+from poolq_shared.storage import is_zarr_folder, store_of
+from poolq_shared.storage.interface import Tree, Version
+from poolq_shared.storage.locations import Location
 
 # A chunk this large is decoded however little memory a request has.
 _ANY_CHUNK_BYTES = 2**26
-# How long a named pipe may take to get a writer.
-_PIPE_SECONDS = 2
 
 
 def open_path(
-    path: Path | str,
+    path: Location | str,
     key: str | None = None,
     *,
     labels: bool = False,
@@ -42,31 +39,24 @@ def open_path(
 ) -> AbstractContextManager[Source]:
     """Reads the header of a file or a Zarr folder, which must be at `version`.
 
-    With `labels`, a picture with a palette gives its numbers and not its colours. Nothing inside a
-    Zarr folder may lead outside the real folders `within`; `path` itself is the caller's to check.
+    With `labels`, a picture with a palette gives its numbers and not its colours. No link in a Zarr
+    folder, and no redirect, may lead outside the real folders `within`.
+    The caller checks `path` itself.
     `mapped` allows memory maps, which end the process if their file is cut short.
     """
 
     def start(options: ReadOptions) -> Source:
-        try:
-            file = (raw.MappableFile if mapped else io.FileIO)(path, opener=open_without_waiting)
-        except IsADirectoryError:
-            if not catalog.is_zarr_folder(Path(path)):
-                raise NetworkNotRead("the folder is not a Zarr array or group") from None
-            zarr = catalog.load(catalog.ZARR)
-            return cast(Source, zarr.open_folder(Path(path), key, within, version))
-        except FileNotFoundError:
-            if version is None:
-                raise
-            raise changed(path) from None
-        options.on_close(file.close)
-        status = os.fstat(file.fileno())
-        if version is not None and not version.matches(version_in(status)):
-            raise changed(path)
-        if (source := npy.open_quickly(file, status)) is not None:
-            return source
-        stream = io.BufferedReader(file) if file.seekable() else _drain(file)
+        stream = store_of(path).open(path, version, within, mapped)
+        if isinstance(stream, Tree):
+            if isinstance(stream.root, Path) and not is_zarr_folder(stream.root):
+                raise NetworkNotRead("the folder is not a Zarr array or group")
+            return cast(Source, catalog.load(catalog.ZARR).open_folder(stream, key))
         options.on_close(stream.close)
+        if isinstance(stream, io.FileIO):
+            if (source := npy.open_quickly(stream)) is not None:
+                return source
+            stream = io.BufferedReader(stream)
+            options.on_close(stream.close)
         return catalog.format_of(stream).code.open_source(stream, options)
 
     return _Opened(path, start, key, labels, memory)
@@ -92,7 +82,7 @@ def open_file(
     )
 
 
-def load(path: Path, key: str | None = None) -> Array:
+def load(path: Location, key: str | None = None) -> Array:
     """The whole array, which outlives the file. A large one may be a read-only map."""
     with open_path(path, key, mapped=True) as source:
         return source.read(whole(source.shape))
@@ -103,14 +93,6 @@ def _seekable(file: Any) -> BinaryIO:
     if not isinstance(file.read(0), bytes):
         raise ParameterMismatch('the file is open as text; open it with "rb"')
     return cast(BinaryIO, file) if file.seekable() else io.BytesIO(file.read())
-
-
-def _drain(pipe: io.FileIO) -> BinaryIO:
-    select.select([pipe], [], [], _PIPE_SECONDS)
-    os.set_blocking(pipe.fileno(), True)
-    if not (data := pipe.read()):
-        raise NetworkNotRead("it is a pipe that nothing writes to, and no file")
-    return io.BytesIO(data)
 
 
 class _Opened:
@@ -159,7 +141,7 @@ class _Opened:
 
 def named(name: object, error: Exception) -> PoolqError:
     if isinstance(error, PoolqError):
-        is_named = error.message.startswith(f"{name} has changed")
+        is_named = error.message.startswith((f"{name} has changed", f"{name}: ", f"{name}/"))
         return error if is_named else type(error)(f"{name}: {error.message}")
     if isinstance(error, FileNotFoundError):
         return NotFound(f"{name}: there is no such file")

@@ -11,15 +11,9 @@ from PIL.PngImagePlugin import PngImageFile
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array, DType
-from poolq_shared.errors import Unsupported
+from poolq_shared.errors import Unsupported, missing_extra
 from poolq_shared.formats import picture, raw
-from poolq_shared.formats.interface import (
-    DEFLATE_RATIO,
-    ReadOptions,
-    Source,
-    missing_extra,
-    require_bytes,
-)
+from poolq_shared.formats.interface import DEFLATE_RATIO, ReadOptions, Source, require_bytes
 from poolq_shared.formats.metadata import Metadata
 
 _KINDS = (("bool", 1), *((dtype, n) for dtype in ("uint8", "uint16") for n in (1, 2, 3, 4)))

@@ -1,6 +1,7 @@
 """Boxes of an array whose bytes lie uncompressed in a file."""
 
 import io
+import itertools
 import math
 import mmap
 import os
@@ -12,6 +13,8 @@ import numpy as np
 from poolq_shared.arrays.boxes import Box, Shape, cut, shape_of, slices, whole
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead
+from poolq_shared.storage.files import MappableFile
+from poolq_shared.storage.remote import RemoteFile
 
 # Up to here a copy costs less than a map, and holds no descriptor open.
 _MAX_COPY_BYTES = 4 << 20
@@ -21,10 +24,7 @@ _MAX_POPULATE_BYTES = 1 << 30
 _SLAB_BYTES = 32 << 20
 # One more read of a file takes as long as this many more bytes.
 _READ_COST = 32 << 10
-
-
-class MappableFile(io.FileIO):
-    """A file whose large boxes may be memory maps."""
+_RUNS_AT_ONCE = 32
 
 
 def read_box(
@@ -42,7 +42,7 @@ def read_box(
     size, descriptor = math.prod(shape) * dtype.itemsize, descriptor_of(file)
     if 0 < size <= _MAX_COPY_BYTES and box == whole(shape):  # A batch has thousands of these.
         return np.ndarray(shape, dtype, _fill(file, descriptor, offset, np.empty(size, np.uint8)))
-    sizes, strides, start, span = _locate(offset, shape, dtype, box)
+    sizes, strides, start, span = bytes_of_box(offset, shape, dtype, box)
     wanted = math.prod(sizes) * dtype.itemsize
     if not wanted:
         return np.empty(sizes, dtype)
@@ -53,12 +53,27 @@ def read_box(
         # Compiled kernels assume aligned elements, which an archive does not promise.
         return view if wanted > _MAX_COPY_BYTES and view.flags.aligned else view.copy()
     out = np.empty(sizes, dtype)
-    for run in cut(box, _run_shape(sizes, strides, dtype.itemsize, _READ_COST)):
-        part, (_, _, start, span) = out[slices(run, box)], _locate(offset, shape, dtype, run)
-        if span == part.nbytes:
-            _fill(file, descriptor, start, part.reshape(-1).view(np.uint8))
+    runs = cut(box, _run_shape(sizes, strides, dtype.itemsize, _READ_COST))
+    while some := list(
+        itertools.islice(runs, _RUNS_AT_ONCE if isinstance(file, RemoteFile) else 1)
+    ):
+        wanted_runs, gapped = [], []
+        for run in some:
+            part, (_, _, start, span) = (
+                out[slices(run, box)],
+                bytes_of_box(offset, shape, dtype, run),
+            )
+            data = (
+                part.reshape(-1).view(np.uint8) if span == part.nbytes else np.empty(span, np.uint8)
+            )
+            wanted_runs.append((start, data))
+            gapped += [] if span == part.nbytes else [(part, data)]
+        if isinstance(file, RemoteFile):
+            file.fill((start, data.data) for start, data in wanted_runs)
         else:
-            data = _fill(file, descriptor, start, np.empty(span, np.uint8))
+            for start, data in wanted_runs:
+                _fill(file, descriptor, start, data)
+        for part, data in gapped:
             part[...] = np.ndarray(part.shape, dtype, data, 0, strides)
     return out
 
@@ -82,7 +97,7 @@ def _run_shape(sizes: Shape, strides: Shape, itemsize: int, cost: int) -> Shape:
 
 def write_box(descriptor: int, offset: int, shape: Shape, box: Box, array: Array) -> None:
     """Writes only the box's own bytes. A map would write whole pages, which other hosts share."""
-    sizes, strides, start, _ = _locate(offset, shape, array.dtype, box)
+    sizes, strides, start, _ = bytes_of_box(offset, shape, array.dtype, box)
     if array.shape != sizes:
         raise ValueError(f"an array of shape {array.shape} does not fill the box {box}")
     if not array.size:
@@ -130,7 +145,9 @@ def size_of(file: IO[bytes]) -> int:
     return size
 
 
-def _locate(offset: int, shape: Shape, dtype: DType, box: Box) -> tuple[Shape, Shape, int, int]:
+def bytes_of_box(
+    offset: int, shape: Shape, dtype: DType, box: Box
+) -> tuple[Shape, Shape, int, int]:
     """A box's shape, its strides, its first byte, and the length from there to its end."""
     strides: Shape = ()
     stride = span = dtype.itemsize

@@ -1,19 +1,27 @@
-"""safetensors files, through their library."""
+"""safetensors files. Their library writes them; it could read only a whole one that has no path."""
 
-import io
+import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, BinaryIO
 
+import msgspec
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from poolq_shared.arrays.boxes import Box, Shape, shape_of, slices
+from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DTYPES, Array, DType
-from poolq_shared.errors import Unsupported
+from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats import raw
-from poolq_shared.formats.interface import ARRAY_NAMES, ReadOptions, Source, choose_key
+from poolq_shared.formats.interface import (
+    ARRAY_NAMES,
+    ReadOptions,
+    Source,
+    choose_key,
+    require_bytes,
+)
 from poolq_shared.formats.metadata import Metadata
 
 _DTYPE_NAMES = {
@@ -25,28 +33,33 @@ _DTYPE_NAMES = {
 }
 
 
+_MAX_HEADER_BYTES = 10**8  # The format's own limit.
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Size, ...]
+    data_offsets: tuple[_Size, _Size]
+
+
 def open_source(file: BinaryIO, options: ReadOptions) -> Source:
-    descriptor = raw.descriptor_of(file)
-    if descriptor is None:
-        tensors = dict(safetensors.deserialize(file.read()))  # type: ignore[no-untyped-call]
-        found = tensors[choose_key(options.key, sorted(tensors))]
-        shape, dtype = tuple(found["shape"]), _dtype_of(found["dtype"])
-        data = io.BytesIO(found["data"])
-        return Source(shape, dtype, lambda box: raw.read_box(data, 0, shape, dtype, box))
-
-    # The library wants a name, and this one cannot come to mean another file.
-    opened: Any = safetensors.safe_open(f"/proc/self/fd/{descriptor}", "numpy")
-    options.on_close(lambda: opened.__exit__(None, None, None))
-    name = choose_key(options.key, opened.keys())
-    tensor = opened.get_slice(name)
-    shape, dtype = tuple(tensor.get_shape()), _dtype_of(tensor.get_dtype())
-
-    def read(box: Box) -> Array:
-        if 0 in shape_of(box):
-            return np.empty(shape_of(box), dtype)
-        return np.asarray(tensor[slices(box)] if box else opened.get_tensor(name))
-
-    return Source(shape, dtype, read)
+    size, length = raw.size_of(file), int.from_bytes(file.read(8), "little")
+    require_bytes(8 + length, size)
+    entries = msgspec.json.decode(
+        file.read(min(length, _MAX_HEADER_BYTES)), type=dict[str, msgspec.Raw]
+    )
+    entries.pop("__metadata__", None)
+    entry = msgspec.json.decode(entries[choose_key(options.key, sorted(entries))], type=_Entry)
+    dtype, (start, stop) = _dtype_of(entry.dtype), entry.data_offsets
+    if stop - start != math.prod(entry.shape) * dtype.itemsize:
+        raise NetworkNotRead(
+            f"the file is damaged: {stop - start:,} bytes hold no shape {entry.shape}"
+        )
+    require_bytes(8 + length + stop, size)
+    return Source(
+        entry.shape, dtype, partial(raw.read_box, file, 8 + length + start, entry.shape, dtype)
+    )
 
 
 def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:

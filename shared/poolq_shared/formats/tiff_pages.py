@@ -1,6 +1,7 @@
 """Reads a box of a TIFF series by decoding only the strips or tiles that it touches."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,6 +12,7 @@ from poolq_shared.errors import NetworkNotRead
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import Source, decoded_whole, require_bytes
 from poolq_shared.formats.metadata import Metadata
+from poolq_shared.storage.remote import prefetch
 
 # Far beyond what a blank image reaches with the best of TIFF's compressions.
 _MAX_RATIO = 2**18
@@ -40,12 +42,15 @@ def open_series(file: BinaryIO, series: Any) -> Source:
     def read(box: Box) -> Array:
         inner = tuple((0, 1) if home is None else box[home] for home in homes)
         out = np.empty(shape_of(box[:split] + inner), dtype)
+        pages = {}
         for place in np.ndindex(out.shape[:split]) if out.size else ():
             number = 0
             for index, (start, _), length in zip(place, box, shape, strict=False):
                 number = number * length + start + index
-            page = series[number]
-            _require_segments(page, size)
+            pages[place] = series[number]
+            _require_segments(pages[place], size)
+        prefetch(file, (each for page in pages.values() for each in _ranges(page, inner)))
+        for place, page in pages.items():
             if first.is_final and page.is_contiguous:
                 out[place] = raw.read_box(file, page.dataoffsets[0], first.shaped, stored, inner)
             else:
@@ -95,11 +100,7 @@ def _require_segments(page: Any, size: int) -> None:
 
 def _decode(file: BinaryIO, page: Any, box: Box, out: Array) -> None:
     first = page.keyframe
-    steps = _segment_shape(first)
-    for place, covered in cells(box, steps):
-        number = 0
-        for index, size, step in zip(place, first.shaped, steps, strict=True):
-            number = number * -(-size // step) + index
+    for number, covered in _segments(first, box):
         shared = overlap(box, covered)
         data = _segment_bytes(file, page, number)
         segment, _, _ = first.decode(
@@ -117,3 +118,25 @@ def _segment_bytes(file: BinaryIO, page: Any, number: int) -> bytes | None:
     require_bytes(offset + length, raw.size_of(file))
     file.seek(offset)
     return file.read(length)
+
+
+def _segments(first: Any, box: Box) -> Iterator[tuple[int, Box]]:
+    """The number and the box of each strip or tile that a box of a page touches."""
+    steps = _segment_shape(first)
+    for place, covered in cells(box, steps):
+        number = 0
+        for index, size, step in zip(place, first.shaped, steps, strict=True):
+            number = number * -(-size // step) + index
+        yield number, covered
+
+
+def _ranges(page: Any, box: Box) -> Iterator[tuple[int, int]]:
+    """The bytes that decoding a box of a page reads."""
+    first = page.keyframe
+    if first.is_final and page.is_contiguous:
+        _, _, start, span = raw.bytes_of_box(page.dataoffsets[0], first.shaped, first.dtype, box)
+        if span <= 2 * math.prod(shape_of(box)) * first.dtype.itemsize:
+            yield start, start + span
+        return
+    for number, _ in _segments(first, box):
+        yield page.dataoffsets[number], page.dataoffsets[number] + page.databytecounts[number]

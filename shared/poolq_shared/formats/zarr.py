@@ -1,12 +1,11 @@
 """Zarr folders, through zarr: versions 2 and 3 are read, and 3 is written."""
 
-import json
 import math
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import zarr
@@ -27,9 +26,9 @@ from poolq_shared.formats.interface import (
     refuse_bfloat16,
 )
 from poolq_shared.formats.metadata import SPATIAL, Metadata, in_zyx, layout_of, names_of
-from poolq_shared.formats.zarr_store import Folder
-from poolq_shared.storage.paths import real_path
-from poolq_shared.storage.versions import Version
+from poolq_shared.formats.zarr_store import ZarrStore
+from poolq_shared.storage.files import FileTree
+from poolq_shared.storage.interface import Tree
 
 # Small enough for a viewer to fetch, and large enough to hide the cost of a file.
 _CHUNK_BYTES = 2 << 20
@@ -37,14 +36,11 @@ _CHUNK_BYTES = 2 << 20
 _ORDER = "poolq_axis_order"
 
 
-def open_folder(
-    path: Path, key: str | None, within: Sequence[str] | None, version: Version | None
-) -> Source:
-    folder = Folder(path, within, version, read_only=True)
+def open_folder(folder: Tree, key: str | None) -> Source:
     name, metadata = zarr_tree.find(folder, key)
     folder.locate(name)  # zarr would quietly make an absolute path relative.
     try:
-        array = zarr.open_array(folder, path=name, mode="r")
+        array = zarr.open_array(ZarrStore(folder), path=name, mode="r")
     except FileNotFoundError as error:
         raise NetworkNotRead(f"the array {name} is missing") from error
     described = array.metadata.to_dict()
@@ -64,21 +60,26 @@ def open_folder(
     return Source(array.shape, array.dtype, _reader(folder, array), metadata, chunks, size)
 
 
-def _reader(folder: Folder, array: "zarr.Array[Any]") -> Callable[[Box], Array]:
-    files = array.shards or array.chunks
-    if encoding := zarr_chunks.encoding_of(array.metadata.to_dict(), array.dtype):
+def _chunks_of(folder: Tree, array: "zarr.Array[Any]") -> zarr_chunks.Chunks | None:
+    """None for an encoding that only zarr itself reads."""
+    if (encoding := zarr_chunks.encoding_of(array.metadata.to_dict(), array.dtype)) is None:
+        return None
 
-        def key_of(position: tuple[int, ...]) -> str:
-            return posixpath.join(array.path, array.metadata.encode_chunk_key(position))
+    def key_of(position: tuple[int, ...]) -> str:
+        return posixpath.join(array.path, array.metadata.encode_chunk_key(position))
 
-        fill = 0 if array.fill_value is None else array.fill_value
-        read: Callable[[Box], Array] = zarr_chunks.Chunks(
-            folder, key_of, encoding, array.chunks, files, fill
-        ).read
+    fill, files = 0 if array.fill_value is None else array.fill_value, array.shards or array.chunks
+    return zarr_chunks.Chunks(folder, key_of, encoding, array.shape, array.chunks, files, fill)
+
+
+def _reader(folder: Tree, array: "zarr.Array[Any]") -> Callable[[Box], Array]:
+    read: Callable[[Box], Array]
+    if chunks := _chunks_of(folder, array):
+        read = chunks.read
     else:
-        folder.file_bytes = math.prod(files) * array.dtype.itemsize + 32 * count(
-            files, array.chunks
-        )
+        files = array.shards or array.chunks
+        size = math.prod(files) * array.dtype.itemsize + 32 * count(files, array.chunks)
+        cast(ZarrStore, array.store).file_bytes = size
         read = partial(
             in_parts,
             lambda box: np.asarray(array[slices(box)], array.dtype),
@@ -102,70 +103,71 @@ def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) 
     ]
     create(path, suffix, specs, pyramid=False)
     for number, (array, spec) in enumerate(zip(arrays, specs, strict=True)):
-        writable = open_writable(path, number)
+        writable = open_writable(FileTree(path), number)
         for box in raw.slabs(array.shape, array.itemsize, spec.chunks):
             writable.write(box, array[slices(box)])
 
 
 def create(path: Path, suffix: str, specs: Sequence[ArraySpec], *, pyramid: bool) -> None:
     """Makes blank arrays in a new or empty folder: levels, or an output and perhaps its indices."""
-    path.mkdir(exist_ok=True)
-    folder = Folder(path)
+    documents: dict[str, Any] = {}
     if pyramid or suffix == ".ome.zarr":
         levels = [ome.arrange(len(spec.shape), spec.metadata) for spec in specs]
-        _create_group(folder, ome.attributes_of([list(level.values()) for level in levels]))
+        zarr.create_group(
+            documents, attributes=ome.attributes_of([[*each.values()] for each in levels])
+        )
         for number, (spec, level) in enumerate(zip(specs, levels, strict=True)):
-            names = [own.name for own in level.values()]
-            _create_array(folder, str(number), spec, list(level), names)
-        return
-    if len(specs) > 1:
-        _create_group(folder, {})
-    for name, spec in zip(ARRAY_NAMES if len(specs) > 1 else [""], specs, strict=True):
-        layout, order = spec.metadata.layout, list(range(len(spec.shape)))
-        _create_array(folder, name, spec, order, names_of(layout) if layout else None)
+            _create_array(
+                documents, str(number), spec, list(level), [own.name for own in level.values()]
+            )
+    else:
+        for name, spec in zip(ARRAY_NAMES if len(specs) > 1 else [""], specs, strict=True):
+            layout, order = spec.metadata.layout, list(range(len(spec.shape)))
+            _create_array(documents, name, spec, order, names_of(layout) if layout else None)
+    path.mkdir(exist_ok=True)
+    folder = FileTree(path)
+    for key, document in documents.items():
+        folder.write(key, document.to_bytes())
+    folder.flush()
 
 
-def open_writable(path: Path, number: int) -> WritableArray:
+def open_writable(folder: Tree, number: int) -> WritableArray:
     """Opens an array that `create` made. Boxes and arrays are in the spec's order of axes."""
     names = [str(number), *ARRAY_NAMES[number : number + 1], *([""] if number == 0 else [])]
-    name = next((name for name in names if (path / name / "zarr.json").is_file()), None)
+    name = next((name for name in names if folder.read(posixpath.join(name, "zarr.json"))), None)
     if name is None:
-        raise FileNotFoundError(f"{path} has no array {number}")
-    folder = Folder(path, [real_path(path)])  # No link may lead a write out of it.
-    array = zarr.open_array(folder, path=name, mode="r+", zarr_format=3)
-    # Looking for blank chunks takes longer than compressing them.
-    array = array.with_config({"write_empty_chunks": True})
-    order: Any = array.attrs.get(_ORDER, range(array.ndim))
-    return _Writable(array, _reader(folder, array), tuple(order))
+        raise FileNotFoundError(f"{folder.root} has no array {number}")
+    array = zarr.open_array(ZarrStore(folder), path=name, mode="r", zarr_format=3)
+    chunks, order = _chunks_of(folder, array), cast(Any, array.attrs.get(_ORDER, range(array.ndim)))
+    assert chunks is not None
+    return _Writable(chunks, tuple(order))
 
 
 class _Writable(NamedTuple):
-    array: "zarr.Array[Any]"
-    read_stored: Callable[[Box], Array]
+    chunks: zarr_chunks.Chunks
     order: tuple[int, ...]
 
     def read(self, box: Box) -> Array:
-        stored = self.read_stored(tuple(box[axis] for axis in self.order))
+        stored = self.chunks.read(tuple(box[axis] for axis in self.order))
         return stored.transpose(np.argsort(self.order).tolist())
 
     def write(self, box: Box, array: Array) -> None:
         if array.shape != shape_of(box):
             raise ValueError(f"an array of shape {array.shape} does not fill the box {box}")
-        stored = array.astype(self.array.dtype, casting="safe", copy=False).transpose(self.order)
+        stored = array.astype(self.chunks.encoding.dtype, casting="safe", copy=False)
         if stored.size:
-            self.array[slices(tuple(box[axis] for axis in self.order))] = stored
-
-
-def _create_group(folder: Folder, attributes: dict[str, Any]) -> None:
-    described = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-    folder.write("zarr.json", json.dumps(described, indent=2).encode())
+            self.chunks.write(tuple(box[axis] for axis in self.order), stored.transpose(self.order))
 
 
 def _create_array(
-    folder: Folder, name: str, spec: ArraySpec, order: list[int], names: Sequence[str | None] | None
+    documents: dict[str, Any],
+    name: str,
+    spec: ArraySpec,
+    order: list[int],
+    names: Sequence[str | None] | None,
 ) -> None:
     zarr.create_array(
-        folder,
+        documents,
         name=name or None,
         shape=[int(spec.shape[axis]) for axis in order],
         dtype=spec.dtype.newbyteorder("="),

@@ -1,8 +1,9 @@
-"""Reads the usual encodings of Zarr chunk by chunk, with no more memory than a chunk may take.
+"""Reads and writes the usual encodings of Zarr, a chunk on each thread.
 
-zarr's own pipeline inflates a chunk to whatever size that asks for. It serves the other encodings.
+zarr's own pipeline takes several times as long, and inflates a chunk to any size that it states.
 """
 
+import gzip
 import math
 import struct
 import zlib
@@ -14,20 +15,24 @@ import imagecodecs
 import numcodecs
 import numpy as np
 
+from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Box, Shape, cells, overlap, shape_of, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead
-from poolq_shared.formats.zarr_store import Folder
+from poolq_shared.host import threads
+from poolq_shared.storage.interface import Bytes, Tree
 
 _ABSENT = 2**64 - 1  # A shard's offset for a chunk that it leaves out.
 _CHECKSUM_BYTES = 4
-# Of the chunks that are being decoded at once.
+# Of the chunks that are being decoded or encoded at once.
 _MOST_BYTES = 2**26
+_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 
 
 class Encoding(NamedTuple):
     dtype: DType  # In its stored byte order.
     compressor: str  # Its name, or empty.
+    settings: dict[str, Any]  # Those of the compressor.
     checksum: bool
     index_at: str = ""  # Where a shard has its index: start or end. Empty with no shards.
 
@@ -39,7 +44,11 @@ def encoding_of(described: dict[str, Any], dtype: DType) -> Encoding | None:
     if described["zarr_format"] == 2:
         name = (described["compressor"] or {"id": ""})["id"]
         is_plain = described["order"] == "C" and not described["filters"]
-        return Encoding(dtype, name, False) if is_plain and name in _DECODERS else None
+        return (
+            Encoding(dtype, name, described["compressor"] or {}, False)
+            if is_plain and name in _DECODERS
+            else None
+        )
     codecs, index_at = list(described["codecs"]), ""
     if _names(codecs) == ["sharding_indexed"]:
         shard = codecs[0]["configuration"]
@@ -52,22 +61,23 @@ def encoding_of(described: dict[str, Any], dtype: DType) -> Encoding | None:
     name = " ".join(rest[: len(rest) - checksum])
     if first != "bytes" or name not in _DECODERS:
         return None
-    return Encoding(dtype.newbyteorder(_byte_order(codecs[0])), name, checksum, index_at)
+    settings = codecs[1].get("configuration", {}) if name else {}
+    return Encoding(dtype.newbyteorder(_byte_order(codecs[0])), name, settings, checksum, index_at)
 
 
 class Chunks(NamedTuple):
     """One array of a folder."""
 
-    folder: Folder
+    folder: Tree
     key_of: Callable[[tuple[int, ...]], str]  # Takes a file's position in the grid of files.
     encoding: Encoding
+    shape: Shape
     chunks: Shape
     files: Shape  # The elements of one file: those of a shard, or of a chunk.
     fill: Any
 
     def read(self, box: Box) -> Array:
         out = np.empty(shape_of(box), self.encoding.dtype.newbyteorder("="))
-        size = math.prod(self.chunks) * out.itemsize
 
         def read_chunk(place: tuple[Box, str, tuple[int, int] | None]) -> None:
             covered, key, part = place
@@ -76,31 +86,96 @@ class Chunks(NamedTuple):
             values = self.fill if data is None else self._decode(key, data)[slices(shared, covered)]
             out[slices(shared, box)] = values
 
-        self.folder.each(read_chunk, self._places(box), _MOST_BYTES // max(size, 1))
+        threads.each(read_chunk, self._places(box), self._threads)
         return out
+
+    def write(self, box: Box, array: Array) -> None:
+        """A chunk that holds only the fill value is left out."""
+        shape = boxes.whole(self.shape)
+
+        def write_file(cell: tuple[tuple[int, ...], Box]) -> None:
+            position, file = cell
+            held, common = overlap(file, shape), overlap(file, box)
+            values = array[slices(common, box)]
+            if common != held:
+                values = self.read(held)
+                values[slices(common, held)] = array[slices(common, box)]
+            if (data := self._encode_file(values, keep_blank=common != held)) is not None:
+                self.folder.write(self.key_of(position), data)
+
+        threads.each(write_file, cells(box, self.files), self._threads)
+        self.folder.flush()
+
+    @property
+    def _threads(self) -> int:
+        size = math.prod(self.chunks) * self.encoding.dtype.itemsize
+        return min(self.folder.threads, _MOST_BYTES // max(size, 1))
+
+    def _encode_file(self, values: Array, keep_blank: bool) -> Bytes | None:
+        """`values` start at the file's corner."""
+        if not self.encoding.index_at:
+            return self._encode(values, keep_blank)
+        index = np.full(self._index_shape, _ABSENT, "<u8")
+        start = index.nbytes + _CHECKSUM_BYTES if self.encoding.index_at == "start" else 0
+        parts: list[Bytes] = []
+        for position, cell in cells(boxes.whole(values.shape), self.chunks):
+            if (data := self._encode(values[slices(cell)], keep_blank)) is not None:
+                index[position] = start, len(data)
+                parts.append(data)
+                start += len(data)
+        parts.insert(
+            0 if self.encoding.index_at == "start" else len(parts), _with_checksum(index.tobytes())
+        )
+        return b"".join(parts) if len(parts) > 1 else None
+
+    def _encode(self, values: Array, keep_blank: bool) -> Bytes | None:
+        dtype, name, settings, checksum, _ = self.encoding
+        if values.shape == self.chunks:
+            chunk = np.ascontiguousarray(values, dtype)
+        else:
+            chunk = np.full(self.chunks, self.fill, dtype)
+            chunk[slices(boxes.whole(values.shape))] = values
+        bits, fill = (
+            each.view(f"u{dtype.itemsize}").reshape(-1)
+            for each in (chunk, np.full(1, self.fill, dtype))
+        )
+        if (
+            not keep_blank
+            and bits[0] == bits[-1] == bits[len(bits) // 2] == fill[0]
+            and (bits == fill[0]).all()
+        ):
+            return None
+        data = _ENCODERS[name](bits, settings)
+        return _with_checksum(bytes(data)) if checksum else data
+
+    @property
+    def _index_shape(self) -> Shape:
+        return *(file // chunk for file, chunk in zip(self.files, self.chunks, strict=True)), 2
 
     def _places(self, box: Box) -> Iterator[tuple[Box, str, tuple[int, int] | None]]:
         """Each chunk that a box touches, with its file, and its bytes there if that is a shard."""
-        for position, file in cells(box, self.files):
-            key = self.key_of(position)
-            if not self.encoding.index_at:
-                yield file, key, None
-                continue
-            index = self._index(key)
+        if not self.encoding.index_at:
+            yield from (
+                (file, self.key_of(position), None) for position, file in cells(box, self.files)
+            )
+            return
+        files = [(self.key_of(position), file) for position, file in cells(box, self.files)]
+        indices = threads.gather(self._index, [key for key, _ in files], self.folder.threads)
+        for (key, file), index in zip(files, indices, strict=True):
             for inner, covered in cells(overlap(file, box), self.chunks):
                 at = tuple(n % size for n, size in zip(inner, index.shape, strict=False))
                 start, length = map(int, index[at])
                 yield covered, key, (start, start + length)
 
     def _index(self, key: str) -> Array:
-        shape = (*(file // chunk for file, chunk in zip(self.files, self.chunks, strict=True)), 2)
+        shape = self._index_shape
         size = math.prod(shape) * 8 + _CHECKSUM_BYTES
         data = self.folder.read(key, (0, size) if self.encoding.index_at == "start" else (-size, 0))
         if data is None:
             return np.broadcast_to(np.uint64(_ABSENT), shape)
         return np.frombuffer(_checked(key, data), "<u8").reshape(shape)
 
-    def _decode(self, key: str, data: bytes) -> Array:
+    def _decode(self, key: str, data: Bytes) -> Array:
         size = math.prod(self.chunks) * self.encoding.dtype.itemsize
         decode = _DECODERS[self.encoding.compressor]
         try:
@@ -120,25 +195,36 @@ def _byte_order(codec: dict[str, Any]) -> Literal["<", ">"]:
     return ">" if codec.get("configuration", {}).get("endian") == "big" else "<"
 
 
-def _checked(key: str, data: bytes) -> bytes:
+def _checked(key: str, data: Bytes) -> bytes:
     content, checksum = bytes(data[:-_CHECKSUM_BYTES]), data[-_CHECKSUM_BYTES:]
     if google_crc32c.value(content) != int.from_bytes(checksum, "little"):
         raise NetworkNotRead(f"{key} is damaged: it fails its checksum")
     return content
 
 
-def _blosc(data: bytes, size: int) -> Any:
+def _with_checksum(data: bytes) -> bytes:
+    return data + int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _to_blosc(array: Array, settings: dict[str, Any]) -> Any:
+    shuffle = _SHUFFLES.get(settings["shuffle"], settings["shuffle"])
+    return numcodecs.Blosc(
+        settings["cname"], settings["clevel"], shuffle, settings.get("blocksize", 0)
+    ).encode(array)
+
+
+def _blosc(data: Bytes, size: int) -> Any:
     decoded, _, stored = struct.unpack_from("<4x3I", data) if len(data) >= 16 else (0, 0, 0)
     if decoded != size or stored > len(data):  # The library trusts its header.
         raise ValueError(f"it states {decoded:,}, in {stored:,} of its {len(data):,}")
     return numcodecs.Blosc().decode(data, np.empty(size, np.uint8))
 
 
-def _zstd(data: bytes, size: int) -> Any:
+def _zstd(data: Any, size: int) -> Any:
     return imagecodecs.zstd_decode(data, out=size)
 
 
-def _inflate(data: bytes, size: int) -> bytes:
+def _inflate(data: Bytes, size: int) -> bytes:
     stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # With gzip's header, or zlib's.
     decoded = stream.decompress(data, size + 1)
     if not stream.eof:
@@ -146,10 +232,19 @@ def _inflate(data: bytes, size: int) -> bytes:
     return decoded
 
 
-_DECODERS: dict[str, Callable[[bytes, int], Any]] = {
+_DECODERS: dict[str, Callable[[Bytes, int], Any]] = {
     "": lambda data, size: data,
     "blosc": _blosc,
     "zstd": _zstd,
     "gzip": _inflate,
     "zlib": _inflate,
+}
+
+
+_ENCODERS: dict[str, Callable[[Array, dict[str, Any]], Bytes]] = {
+    "": lambda array, settings: array.view(np.uint8).data,
+    "blosc": _to_blosc,
+    "zstd": lambda array, settings: numcodecs.Zstd(settings.get("level", 0)).encode(array),
+    "gzip": lambda array, settings: gzip.compress(array.data, settings.get("level", 5), mtime=0),
+    "zlib": lambda array, settings: zlib.compress(array.data, settings.get("level", 5)),
 }

@@ -10,7 +10,7 @@ from poolq_shared.errors import NetworkNotRead, NotFound
 from poolq_shared.formats import ome
 from poolq_shared.formats.interface import choose_key
 from poolq_shared.formats.metadata import Metadata
-from poolq_shared.formats.zarr_store import Folder
+from poolq_shared.storage.interface import Tree
 
 
 class _Node(NamedTuple):
@@ -18,14 +18,14 @@ class _Node(NamedTuple):
     levels: dict[str, Metadata]  # By path, finest first, if the node is an OME-Zarr image.
 
 
-def find(folder: Folder, key: str | None) -> tuple[str, Metadata | None]:
+def find(folder: Tree, key: str | None) -> tuple[str, Metadata | None]:
     """The array's path, and its metadata if it is a level of an OME-Zarr image."""
     root = _node(folder, "")
     if root and root.is_array:
         return "", None
     path = (key or "").strip("/")
     if not path and not (root and root.levels):
-        path = choose_key(None, list(_arrays(folder, "", set())))
+        path = choose_key(None, list(_arrays(folder, "")))
     node = _node(folder, path)
     if node and node.levels:
         finest, metadata = next(iter(node.levels.items()))
@@ -42,30 +42,26 @@ def find(folder: Folder, key: str | None) -> tuple[str, Metadata | None]:
             return join(group, level), metadata
     if node and node.is_array:
         return path, None
-    names = root.levels if root and root.levels else _arrays(folder, "", set())
+    names = root.levels if root and root.levels else _arrays(folder, "")
     listed = ", ".join(names) or "no array"
     raise NotFound(f"there is no array called {key!r}; the folder holds {listed}")
 
 
-def _arrays(folder: Folder, path: str, seen: set[Path]) -> Iterator[str]:
+def _arrays(folder: Tree, path: str) -> Iterator[str]:
     """Every array below a group. An image's levels count as one."""
-    real = folder.locate(path).resolve()
-    if real in seen:  # Links can form a loop.
-        return
-    seen.add(real)
-    for name in sorted(child.name for child in real.iterdir() if child.is_dir()):
+    for name in folder.folders(path):
         node = _node(folder, child := join(path, name))
         if node and (node.is_array or node.levels):
             yield child
         elif node:
-            yield from _arrays(folder, child, seen)
+            yield from _arrays(folder, child)
 
 
-def _node(folder: Folder, path: str) -> _Node | None:
+def _node(folder: Tree, path: str) -> _Node | None:
     def document(name: str) -> Any:
         text = folder.read(join(path, name))
         try:
-            return None if text is None else json.loads(text)
+            return None if text is None else json.loads(bytes(text))
         except ValueError as error:
             raise NetworkNotRead(f"{join(path, name)} is damaged: {error}") from error
 

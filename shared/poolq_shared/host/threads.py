@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, reduce
 from itertools import islice, pairwise
@@ -10,6 +10,7 @@ from operator import or_
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @cache
@@ -55,3 +56,10 @@ def each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
         thread.join()
     if errors:
         raise errors[0]
+
+
+def gather(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """As `each`, with the results in order."""
+    results: dict[int, R] = {}
+    each(lambda at: results.update({at: work(items[at])}), range(len(items)), threads)
+    return [results[at] for at in range(len(items))]

@@ -2,7 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from poolq_shared import formats
 from poolq_shared.arrays.dtypes import Array
@@ -13,14 +15,15 @@ from poolq_shared.errors import OutOfBounds, invalid
 from poolq_shared.limits import MAX_KEY_LENGTH
 from poolq_shared.outputs.target import Row
 from poolq_shared.pooling.pooling import Pooling, require_pooling
+from poolq_shared.storage.locations import Location, Url, as_url, locate
 
-PATHS = (str, Path, os.PathLike)  # The last is slow to test for.
+PATHS = (str, Path, Url, os.PathLike)  # The last is slow to test for.
 
 
 class Arguments(NamedTuple):
     x: Any
     pooling: Pooling
-    out: Path | None = None
+    out: Location | None = None
     overwrite: bool = False
     mask: Any = None
     indices: Any = None
@@ -31,7 +34,7 @@ class Arguments(NamedTuple):
     row: Row | None = None  # Set if `out` is a stack.
 
     @property
-    def own_file(self) -> Path | None:
+    def own_file(self) -> Location | None:
         """Its output, unless that is a stack, which it shares."""
         return self.out if self.row is None else None
 
@@ -52,15 +55,26 @@ def common_arguments(
     )
 
 
-def path_of(x: object) -> Path | None:
-    return Path(name) if (name := name_of(x)) else None
+def as_input(x: Any, anonymous: bool = False) -> Any:
+    """A URL's text as a `Url`, and anything else as it is."""
+    if type(x) is np.ndarray or not isinstance(x, PATHS):
+        return x
+    if isinstance(x, Url):
+        return locate(x, anonymous=anonymous)
+    return as_url(os.fsdecode(x), anonymous=anonymous) or x
 
 
-def name_of(x: object) -> str | None:
-    """The absolute path of an input that has one."""
+def path_of(x: object) -> Location | None:
+    return Path(name) if isinstance(name := name_of(x), str) else name
+
+
+def name_of(x: object) -> str | Url | None:
+    """The absolute path or the URL of an input that has one."""
+    if isinstance(x, Url):
+        return x
     if not isinstance(x, PATHS):
         return None
-    name = os.fsdecode(x)
+    name = os.fsdecode(cast(str, x))
     return name if name.startswith("/") else os.path.join(os.getcwd(), name)
 
 
@@ -72,7 +86,7 @@ def extras_of(arguments: Arguments) -> tuple[Array | None, Array | None]:
     """Its mask and its indices, each of which may be given as a file."""
     mask, indices = arguments.mask, arguments.indices
     if mask is not None:
-        mask = formats.load(mask) if isinstance(mask, Path) else as_host_array(mask, "mask")
-    if isinstance(indices, Path):
+        mask = formats.load(mask) if isinstance(mask, Location) else as_host_array(mask, "mask")
+    if isinstance(indices, Location):
         indices = formats.load(indices, "indices")
     return mask, None if indices is None else as_host_array(indices, "indices")

@@ -28,7 +28,7 @@ from poolq_shared.errors import OutOfBounds, ParameterMismatch, PoolqError, Unsu
 from poolq_shared.formats.interface import Source
 from poolq_shared.formats.metadata import AxisScale, Metadata, pooled_metadata
 from poolq_shared.host.memory import LEAST_MEMORY, request_memory
-from poolq_shared.jobs.arguments import PATHS, Arguments, extras_of, is_file
+from poolq_shared.jobs.arguments import Arguments, extras_of, is_file
 from poolq_shared.limits import (
     MAX_FILE_BYTES,
     MAX_TENSOR_BYTES,
@@ -41,8 +41,9 @@ from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Target, stored_path
 from poolq_shared.pooling.plan import Plan, plan_for
 from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
-from poolq_shared.storage.paths import real_path
-from poolq_shared.storage.versions import Version, check_unchanged, version_of
+from poolq_shared.storage import check_unchanged, real_of, remote_store, store_of
+from poolq_shared.storage.interface import OBJECT, UNLISTED, UNVERSIONED, Version
+from poolq_shared.storage.locations import Location, Url, private
 from poolq_shared.tiling.blueprint import Blueprint, for_pyramid, make_blueprint, plans_of
 from poolq_shared.tiling.sizing import TILE_BYTES, fits, untiled_bytes
 from poolq_shared.tiling.tiles import Grid, TileSource
@@ -65,7 +66,7 @@ class Runners(Protocol):
 
     def can_open(self, real: str) -> bool: ...
 
-    def can_write(self, path: Path, real: str) -> bool: ...
+    def can_write(self, path: Location, real: str) -> bool: ...
 
 
 class ThisProcess(NamedTuple):
@@ -77,15 +78,24 @@ class ThisProcess(NamedTuple):
     def can_open(self, real: str) -> bool:
         return False
 
-    def can_write(self, path: Path, real: str) -> bool:
+    def can_write(self, path: Location, real: str) -> bool:
         return False
 
 
 class File(NamedTuple):
-    """An input that has a path."""
+    """An input that has a path or a URL."""
 
+    place: str | Url
     real: str
     version: Version
+
+    def is_open_to(self, runners: Runners) -> bool:
+        """A signed URL stays here, as does one that redirects to where the runners may not go."""
+        if isinstance(self.place, Url) and (
+            self.place.is_signed or not runners.can_open(str(self.place))
+        ):
+            return False
+        return runners.can_open(self.real)
 
 
 @dataclass(slots=True)
@@ -146,8 +156,10 @@ class PreparedJob:
 
     def check_unchanged(self) -> None:
         """Call it after the last read of the input, and before anything is published."""
-        if self.file is not None:
-            check_unchanged(self.file.real, self.file.version)
+        # Each read of an object shows its version, so one that is read at once needs no more.
+        if self.file is not None and (self.tile_memory or self.file.version.inode != OBJECT):
+            place = self.file.place
+            check_unchanged(place if isinstance(place, Url) else self.file.real, self.file.version)
 
     def blueprint(self) -> Blueprint:
         """How it is cut, if it has a `tile_memory`."""
@@ -172,13 +184,12 @@ def prepare(
 ) -> Iterator[PreparedJob]:
     """Raises whatever the input's shape and dtype, or the output's name, rule out."""
     x, out = arguments.x, arguments.own_file
-    name = os.fsdecode(x) if isinstance(x, PATHS) else None
-    file = None if name is None else _find(name)
+    name = os.fsdecode(x) if isinstance(x, str | os.PathLike) else x if isinstance(x, Url) else None
+    file = None if name is None else find(name)
     with _open(arguments, name, file) as source:
         try:
-            job, real_out = _plan(arguments, config, source, file), real_path(out) if out else ""
-            if check_output:
-                _check_output(job, real_out)
+            job, real_out = plan_job(arguments, config, source, file), real_of(out) if out else ""
+            found = check_output and _check_output(job, real_out)
         except (PoolqError, OSError) as error:
             if not is_file(x):
                 raise
@@ -186,28 +197,41 @@ def prepare(
         row = stack.admit(arguments.row, job.plans[0]) if stack and arguments.row else None
         _choose_route(job, runners, real_out)
         if arguments.out is not None:
+            recipe = recipe_of(arguments, config, file, job.pooling, job.mask, job.indices)
             path, metadata = stored_path(arguments.out), _NO_METADATA if row else job.metadata
-            job.target = Target(path, arguments.overwrite, job.writes, _recipe(job), metadata, row)
-            job.is_done = (stack.holds if stack else records.is_done)(job.target)
+            job.target = Target(path, arguments.overwrite, job.writes, recipe, metadata, row)
+            job.is_done = stack.holds(job.target) if stack else found == recipe
+            if out is not None and job.is_done:
+                records.clear_work(out)
+            elif isinstance(out, Url) and not job.tile_memory and not formats.is_zarr(out):
+                has_old_work = bool(store_of(out).children(private(out, "work")))
+                job.target = msgspec.structs.replace(job.target, has_old_work=has_old_work)
         yield job
 
 
-def _find(name: str) -> File | None:
+def find(name: str | Url) -> File | None:
     """None for a pipe, which only this process can read, and only once."""
     try:
-        version = version_of(name)
+        if isinstance(name, Url) and name.known is None and not formats.is_zarr(name):
+            name = remote_store(name).look(name)
+        version = store_of(name).version(name)
     except (OSError, ValueError) as error:
         raise formats.named(name, error) from error
-    return File(real_path(name), version) if version.size or not Path(name).is_fifo() else None
+    is_pipe = not version.size and isinstance(name, str) and Path(name).is_fifo()
+    return None if is_pipe else File(name, real_of(name), version)
 
 
 def _open(
-    arguments: Arguments, name: str | None, file: File | None
+    arguments: Arguments, name: str | Url | None, file: File | None
 ) -> AbstractContextManager[Source]:
     labels, memory = arguments.pooling.mode == "mode", _own_memory()
     if name is not None:
         return formats.open_path(
-            name, arguments.key, labels=labels, version=file and file.version, memory=memory
+            file.place if file else name,
+            arguments.key,
+            labels=labels,
+            version=file and file.version,
+            memory=memory,
         )
     if is_file(arguments.x):
         return formats.open_file(arguments.x, arguments.key, labels=labels, memory=memory)
@@ -219,7 +243,7 @@ def _open(
     return nullcontext(Source(array.shape, array.dtype, read))
 
 
-def _plan(
+def plan_job(
     arguments: Arguments, config: ModelConfig, source: Source, file: File | None
 ) -> PreparedJob:
     pooling = for_pyramid(arguments.pooling) if arguments.levels else arguments.pooling
@@ -258,7 +282,20 @@ def _check_chunks(source: Source, file: File | None) -> None:
         )
 
 
-def _check_output(job: PreparedJob, real_out: str) -> None:
+def _check_output(job: PreparedJob, real_out: str) -> str | None:
+    """Returns the recipe of what is there."""
+    check_format(job)
+    if (out := job.arguments.own_file) is None:
+        return None
+    if job.file is not None:
+        one, other = f"{job.file.real or job.file.place}/", f"{real_out}/"
+        if one.startswith(other) or other.startswith(one):
+            raise ParameterMismatch(f"the output {out} is the input itself; choose another")
+    return records.check_free(out, overwrite=job.arguments.overwrite)
+
+
+def check_format(job: PreparedJob) -> None:
+    """Raises unless the job's output fits where it goes."""
     first, out, levels = job.plans[0], job.arguments.own_file, job.arguments.levels
     if out is None:
         if levels:
@@ -266,23 +303,18 @@ def _check_output(job: PreparedJob, real_out: str) -> None:
         if first.output_bytes > MAX_TENSOR_BYTES:
             raise OutOfBounds(f"its output of {first.output_bytes:,} bytes needs a file; give out")
         return
-    if job.file is not None:
-        one, other = f"{job.file.real}/", f"{real_out}/"
-        if one.startswith(other) or other.startswith(one):
-            raise ParameterMismatch(f"the output {out} is the input itself; choose another")
     if levels and not formats.is_zarr(out):
         raise Unsupported(f"{out}: levels are written as OME-Zarr; end the name with .ome.zarr")
     suffix = ".ome.zarr" if levels else formats.suffix_of(out)
     formats.format_for(out).code.check(
         suffix, first.output_shape, first.output_dtypes, job.metadata
     )
-    records.check_free(out, overwrite=job.arguments.overwrite)
 
 
 def _choose_route(job: PreparedJob, runners: Runners, real_out: str) -> None:
     """Decides how a job travels: as paths or as arrays, and whole or in tiles."""
     size, out, levels = untiled_bytes(job.plans[0]), job.arguments.own_file, job.arguments.levels
-    job.reads = job.file is not None and runners.can_open(job.file.real)
+    job.reads = job.file is not None and job.file.is_open_to(runners)
     job.writes = job.reads and out is not None and runners.can_write(out, real_out)
     if size < LEAST_MEMORY and not levels:  # No need to ask what the workers have.
         return
@@ -296,18 +328,26 @@ def _choose_route(job: PreparedJob, runners: Runners, real_out: str) -> None:
             job.tile_memory = int(min(job.tile_memory, runners.most_room))
 
 
-def _recipe(job: PreparedJob) -> str:
+def recipe_of(
+    arguments: Arguments,
+    config: ModelConfig,
+    file: File | None,
+    pooling: Pooling,
+    *extras: Array | None,
+) -> str:
     """A digest of all that the output depends on, which its record keeps.
 
     If a release changes it, outputs are made again, but stay poolq's own.
     """
-    if job.file is None:  # Nothing tells whether an array is the one from last time.
-        return secrets.token_hex(16)
-    version = job.file.version
-    source = os.fsencode(job.file.real), version.stamp, version.touched_ns, job.arguments.key
-    settings = _described(job.pooling), job.arguments.levels, job.config.precision
+    if file is None or file.version.inode in (UNVERSIONED, UNLISTED):
+        return secrets.token_hex(16)  # Nothing tells whether it is the one from last time.
+    real, version = file.real, file.version
+    if isinstance(file.place, Url):  # Its recipe is needed before its header is read.
+        real, pooling = str(file.place), arguments.pooling
+    source = os.fsencode(real), version.stamp, version.touched_ns, arguments.key
+    settings = _described(pooling), arguments.levels, config.precision
     digest = hashlib.blake2b(encode((source, settings)), digest_size=16)
-    for array in (job.mask, job.indices):
+    for array in extras:
         if array is not None:
             digest.update(encode(array.shape))
             digest.update(np.ascontiguousarray(array).data)

@@ -8,7 +8,6 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -17,11 +16,15 @@ from poolq_shared import formats
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DTYPES, NAMES, Array
+from poolq_shared.host import threads
 from poolq_shared.outputs import records
 from poolq_shared.outputs.target import Target
+from poolq_shared.storage import outputs_of, store_of
+from poolq_shared.storage.locations import Location, private
 
 # Of the rows that are copied at once, and of a chunk in Zarr.
 BLOCK_BYTES = 2**22
+_READ_AT_ONCE = 16
 
 
 class _Saved(msgspec.Struct):
@@ -42,9 +45,9 @@ class Listed(msgspec.Struct, array_like=True):
 
 
 class RowStore:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.folder = records.private(path, "rows")
+    def __init__(self, path: Location) -> None:
+        self._path, self._store = path, store_of(path)
+        self.folder = private(path, "rows")
 
     @cached_property
     def recipes(self) -> set[str]:
@@ -60,10 +63,8 @@ class RowStore:
             [each.recipe for each, _ in rows], NAMES[first.dtype], target.row.shape, data
         )
         with records.writing(self._path):
-            records.own(self.folder).mkdir(parents=True, exist_ok=True)
-            draft = self.folder / secrets.token_hex(8)
-            draft.write_bytes(msgspec.msgpack.encode(saved))
-            draft.rename(draft.with_suffix(".saved-1"))
+            place = self.folder / f"{secrets.token_hex(8)}.saved-1"
+            outputs_of(place).write(place, msgspec.msgpack.encode(saved))
 
     def blocks(self) -> Iterator[tuple[list[str], Array]]:
         """All the rows that there are, with their recipes."""
@@ -79,17 +80,21 @@ class RowStore:
                     yield recipes[slice(*box[0])], old.read(box)
 
     def _saved(self) -> Iterator[_Saved]:
-        for path in self.folder.glob("*.saved-1"):
-            with suppress(OSError, msgspec.DecodeError):
-                yield msgspec.msgpack.decode(path.read_bytes(), type=_Saved)
+        places = [each for each in self._store.children(self.folder) if each.suffix == ".saved-1"]
+        for at in range(0, len(places), _READ_AT_ONCE):
+            for data in threads.gather(
+                self._store.read, places[at : at + _READ_AT_ONCE], _READ_AT_ONCE
+            ):
+                with suppress(msgspec.DecodeError):
+                    yield msgspec.msgpack.decode(data or b"", type=_Saved)
 
     def listed(self) -> list[Listed]:
         """The rows of the finished matrix, if it is as poolq wrote it."""
         with suppress(OSError, msgspec.DecodeError):
             if recipe := records.recipe_of(self._path):
-                data = self.list_file(recipe).read_bytes()
+                data = self._store.read(self.list_file(recipe)) or b""
                 return msgspec.msgpack.decode(data, type=list[Listed])
         return []
 
-    def list_file(self, recipe: str) -> Path:
+    def list_file(self, recipe: str) -> Location:
         return self.folder / f"{recipe}.listed-1"

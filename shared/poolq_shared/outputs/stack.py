@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import secrets
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Self
 
 import msgspec
@@ -12,32 +11,52 @@ import msgspec
 from poolq_shared import formats
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Shape
-from poolq_shared.arrays.dtypes import DType
+from poolq_shared.arrays.dtypes import NAMES, DType
 from poolq_shared.errors import GeneralError, NotAllocated, ParameterMismatch, Unsupported
 from poolq_shared.formats.interface import ArraySpec
 from poolq_shared.formats.metadata import UNNAMED, Metadata
+from poolq_shared.host import threads
 from poolq_shared.outputs import records
-from poolq_shared.outputs.partial_output import PartialOutput
+from poolq_shared.outputs.partial_output import filled_here
 from poolq_shared.outputs.rows import BLOCK_BYTES, Listed, RowStore
-from poolq_shared.outputs.target import Row, Target
+from poolq_shared.outputs.target import Row, Target, stored_path
 from poolq_shared.pooling.plan import Plan
+from poolq_shared.storage import outputs_of, store_of
+from poolq_shared.storage.locations import Location
 
 
-def ids_path(stack: Path) -> Path:
+def ids_path(stack: Location) -> Location:
     """Other formats keep their ending in it, so that `e.npy` and `e.h5` share no list."""
     return stack.with_name(f"{stack.name.removesuffix('.npy')}.ids.txt")
 
 
-def check_stack(path: Path) -> None:
+def check_stack(path: Location) -> None:
     formats.format_for(path)
     if formats.is_picture(path) or formats.suffix_of(path).startswith(".ome."):
         raise Unsupported(f"{path}: a stack is no picture; write it to .npy, .h5 or .zarr")
 
 
+def row_of(plan: Plan) -> tuple[Shape, DType]:
+    """A job's output without the pooled axes of size 1."""
+    dtype, *indices = plan.output_dtypes
+    if indices:
+        raise ParameterMismatch("stack does not combine with save_index")
+    sizes = enumerate(plan.output_shape)
+    return tuple(size for at, size in sizes if size != 1 or at not in plan.pooled), dtype
+
+
+def require_alike(row: Row, plan: Plan, shape: Shape, dtype: DType, name: bytes) -> None:
+    if (own := row_of(plan)) != (shape, dtype):
+        raise ParameterMismatch(
+            f"{_text(row.id)} gives a row of {own[1]} and shape {own[0]}, but {_text(name)} "
+            f"gives {dtype} and {shape}; the rows of a stack must be alike"
+        )
+
+
 class Stack:
-    def __init__(self, path: Path, *, overwrite: bool) -> None:
+    def __init__(self, path: Location, *, overwrite: bool) -> None:
         self._path = path
-        self._overwrite = overwrite
+        self._overwrite, self._outputs = overwrite, outputs_of(path)
         self.rows = RowStore(path)
         self._first: tuple[Shape, DType, bytes] | None = None
 
@@ -50,22 +69,19 @@ class Stack:
             records.check_free(path, overwrite=self._overwrite)
 
     def admit(self, row: Row, plan: Plan) -> Row:
-        """The job's row: its output without the pooled axes of size 1. All must be alike."""
-        sizes = enumerate(plan.output_shape)
-        shape = tuple(size for at, size in sizes if size != 1 or at not in plan.pooled)
-        dtype, *indices = plan.output_dtypes
-        if indices:
-            raise ParameterMismatch("stack does not combine with save_index")
+        """The job's row, which must be like the first."""
+        shape, dtype = row_of(plan)
         if self._first is None:
             formats.check_output(self._path, (1, *shape), [dtype], _metadata(shape))
             self._first = self._kind_to_join(row) or (shape, dtype, row.id)
-        if (shape, dtype) != self._first[:2]:
-            first, first_dtype, name = self._first
-            raise ParameterMismatch(
-                f"{_text(row.id)} gives a row of {dtype} and shape {shape}, but {_text(name)} "
-                f"gives {first_dtype} and {first}; the rows of a stack must be alike"
-            )
+        require_alike(row, plan, *self._first)
         return msgspec.structs.replace(row, shape=shape)
+
+    def expect(self, row: Row) -> Row | None:
+        """The row of a job that is not opened yet. None until one has been admitted."""
+        return self._first and msgspec.structs.replace(
+            row, shape=self._first[0], dtype=NAMES[self._first[1]]
+        )
 
     def holds(self, target: Target) -> bool:
         return target.recipe in self.rows.recipes
@@ -82,24 +98,25 @@ class Stack:
             rows = {row.position: row for row in self._joined_by(first)} | rows
         listed = [rows[position] for position in sorted(rows)]
         recipe = hashlib.blake2b(msgspec.msgpack.encode(listed), digest_size=16).hexdigest()
-        matrix, ids = (Target(bytes(p), self._overwrite, recipe=recipe) for p in self._paths())
+        matrix, ids = (
+            Target(stored_path(p), self._overwrite, recipe=recipe) for p in self._paths()
+        )
         with records.writing(self._path):
             self.check_free()
-            records.own(self.rows.folder)
             if failures and not self._overwrite:
                 self._keep_fuller_matrix(listed, failures)
             if not records.is_current(matrix):
                 self._write_matrix(matrix, listed)
             if not records.is_current(ids):
-                draft = self.rows.folder / secrets.token_hex(8)
+                draft = self._outputs.draft(self.rows.folder / secrets.token_hex(8))
                 draft.write_bytes(b"".join(_line(row.id) for row in listed))
                 records.publish(draft, ids)
-            for leftover in self.rows.folder.iterdir():
-                if leftover != self.rows.list_file(recipe):
-                    records.remove(leftover)
+            store, kept = store_of(self._path), self.rows.list_file(recipe)
+            leftovers = (each for each in store.children(self.rows.folder) if each != kept)
+            threads.each(self._outputs.remove, leftovers, store.threads)
         return recipe
 
-    def _paths(self) -> tuple[Path, Path]:
+    def _paths(self) -> tuple[Location, Location]:
         return self._path, ids_path(self._path)
 
     def _keep_fuller_matrix(self, listed: list[Listed], failures: int) -> None:
@@ -121,21 +138,21 @@ class Stack:
         shape, dtype = first[1].shape[1:], first[1].dtype
         chunks = min(len(listed), max(1, BLOCK_BYTES // max(first[1][0].nbytes, 1))), *shape
         spec = ArraySpec((len(listed), *shape), dtype, chunks, _metadata(shape))
-        (work := self.rows.folder / secrets.token_hex(8)).mkdir()
-        partial = PartialOutput(work, msgspec.structs.replace(target, metadata=spec.metadata))
-        partial.create([spec])
-        with partial.open(0) as writable:
-            for recipes, rows in itertools.chain([first], blocks):
-                pairs = [(to, at) for at, r in enumerate(recipes) for to in places.pop(r, ())]
-                for _, group in itertools.groupby(enumerate(pairs), _offsets):
-                    run = [pair for _, pair in group]
-                    (to, at), count = run[0], len(run)
-                    writable.write(((to, to + count), *boxes.whole(shape)), rows[at : at + count])
-        if places:
-            raise _rows_gone(self._path)
-        records.own(self.rows.list_file(target.recipe)).write_bytes(msgspec.msgpack.encode(listed))
-        ids_path(self._path).unlink(missing_ok=True)
-        partial.publish([spec])
+        target = msgspec.structs.replace(target, metadata=spec.metadata)
+        with filled_here(target, [spec], self.rows.folder / secrets.token_hex(8)) as partial:
+            with partial.open(0) as writable:
+                for recipes, rows in itertools.chain([first], blocks):
+                    pairs = [(to, at) for at, r in enumerate(recipes) for to in places.pop(r, ())]
+                    for _, group in itertools.groupby(enumerate(pairs), _offsets):
+                        run = [pair for _, pair in group]
+                        (to, at), count = run[0], len(run)
+                        writable.write(
+                            ((to, to + count), *boxes.whole(shape)), rows[at : at + count]
+                        )
+            if places:
+                raise _rows_gone(self._path)
+            self._outputs.write(self.rows.list_file(target.recipe), msgspec.msgpack.encode(listed))
+            self._outputs.remove(ids_path(self._path))
 
     def _joined_by(self, row: Row) -> list[Listed]:
         if records.recipe_of(self._path) != row.joins or not (listed := self.rows.listed()):
@@ -169,7 +186,7 @@ def _text(id: bytes) -> str:
     return id.decode(errors="backslashreplace")
 
 
-def _rows_gone(path: Path) -> NotAllocated:
+def _rows_gone(path: Location) -> NotAllocated:
     return NotAllocated(
         f"some rows of {path} are gone: they expired, or were collected on another host; "
         "run it again"

@@ -9,6 +9,7 @@ import msgspec
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.formats.metadata import Metadata
+from poolq_shared.storage.locations import Location, Url, locate
 
 Hex = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,64}\Z")]
 # No system opens a longer path, and cutting one keeps a full pack within MAX_REQUEST_BYTES.
@@ -21,6 +22,7 @@ class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     position: int
     id: bytes
     shape: Shape = ()
+    dtype: str = ""  # With `shape`, what a job that only its worker will open has to give.
     joins: str = ""  # For a retry: the recipe of the matrix whose rows it is added to.
 
 
@@ -31,17 +33,23 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
     recipe: Hex = "0"  # A digest of all that the output depends on.
     metadata: Metadata = msgspec.field(default=Metadata(), name="meaning")
     row: Row | None = None
+    has_old_work: bool = False  # Whether an earlier run left parts, which publishing removes.
 
     @property
-    def file(self) -> Path:
+    def output(self) -> Path | str:
+        """As its user gets it."""
+        return self.file if isinstance(self.file, Path) else str(self.file)
+
+    @property
+    def file(self) -> Location:
         return _as_path(self.path)
 
 
 @lru_cache(maxsize=512)
-def _as_path(name: bytes) -> Path:
+def _as_path(name: bytes) -> Location:
     """Each step of a pack asks for its jobs' files, and pathlib is slow."""
-    return Path(os.fsdecode(name))
+    return locate(name)
 
 
-def stored_path(path: os.PathLike[str] | str | bytes) -> bytes:
-    return os.fsencode(path)[:_LONGEST_PATH]
+def stored_path(path: os.PathLike[str] | str | bytes | Url) -> bytes:
+    return os.fsencode(str(path) if isinstance(path, Url) else path)[:_LONGEST_PATH]

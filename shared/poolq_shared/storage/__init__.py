@@ -1,1 +1,66 @@
-"""Users' files: where a path leads, and whether a file has changed."""
+"""The only code that touches users' files and buckets. `interface.py` has its verbs."""
+
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from typing import cast
+
+from poolq_shared.errors import NotFound, Unsupported, missing_extra
+from poolq_shared.storage.file_outputs import FileOutputs
+from poolq_shared.storage.files import Files
+from poolq_shared.storage.interface import Outputs, Store, Version, changed
+from poolq_shared.storage.locations import BUCKET_SCHEMES, WEB_SCHEMES, ZARR_ROOTS, Location, Url
+from poolq_shared.storage.remote import RemoteStore
+
+_FILES, _FILE_OUTPUTS = Files(), FileOutputs()
+
+
+def store_of(place: Location | str) -> Store:
+    """Text stands for a path."""
+    return cast(Store, remote_store(place)) if isinstance(place, Url) else _FILES
+
+
+def remote_store(url: Url) -> RemoteStore:
+    if url.scheme in WEB_SCHEMES:
+        return cast(RemoteStore, _load("web", "Web"))
+    if url.scheme in BUCKET_SCHEMES:
+        return cast(RemoteStore, _load("buckets", "Buckets"))
+    schemes = ", ".join(f"{each}://" for each in (*BUCKET_SCHEMES, *WEB_SCHEMES, "file"))
+    raise Unsupported(
+        f"{url}: poolq does not know {url.scheme}://; use a path, or one of {schemes}"
+    )
+
+
+def outputs_of(place: Location) -> Outputs:
+    if not isinstance(place, Url):
+        return _FILE_OUTPUTS
+    remote_store(place)
+    if place.scheme in WEB_SCHEMES:
+        raise Unsupported(f"{place}: a web server can only be read; write to a path or a bucket")
+    return cast(Outputs, _load("bucket_outputs", "BucketOutputs"))
+
+
+def real_of(place: Location | str) -> str:
+    return store_of(place).real(place)
+
+
+def is_zarr_folder(place: Location) -> bool:
+    """Whether this is a Zarr array or group, whatever its name."""
+    return any(store_of(place).is_file(place / name) for name in ZARR_ROOTS)
+
+
+def check_unchanged(place: Location | str, version: Version) -> None:
+    """For a folder this looks at every file, so it is done once a job and not once a tile."""
+    place = place.at(place.key) if isinstance(place, Url) else place
+    with suppress(OSError, NotFound):
+        if version.matches(store_of(place).version(place)):
+            return
+    raise changed(place)
+
+
+@cache
+def _load(module: str, name: str) -> object:
+    try:
+        return getattr(import_module(f"{__name__}.{module}"), name)()
+    except ModuleNotFoundError as error:
+        raise missing_extra("URLs", error.name, "cloud") from error

@@ -1,8 +1,14 @@
-"""Which files a worker may open: those under its `--allow` folders, once links are resolved."""
+"""Paths on a disk: where they lead, and how they are opened and synced."""
 
+import errno
 import os
-from collections.abc import Callable, Iterable
-from functools import lru_cache
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from poolq_shared.storage.interface import Bytes
+from poolq_shared.storage.locations import HIDDEN
 
 
 def real_path(path: str | os.PathLike[str]) -> str:
@@ -29,16 +35,47 @@ def real_path_by_folder(path: str | os.PathLike[str], real_folder: Callable[[str
     return os.path.join(real_folder(folder or "."), name)
 
 
-def is_allowed(real: str, folders: Iterable[str]) -> bool:
-    """Both the path and the folders must have their links resolved."""
-    return real.startswith(_prefixes(tuple(folders)))
-
-
-@lru_cache(maxsize=64)
-def _prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(folder.rstrip("/") + "/" for folder in folders)
-
-
 def open_without_waiting(path: str | os.PathLike[str], flags: int) -> int:
     """An opener that returns at once for a named pipe too."""
     return os.open(path, flags | os.O_NONBLOCK, 0o666)
+
+
+def own(path: Path) -> Path:
+    """A path in a hidden folder, unless a link there leads it somewhere else."""
+    for part in (path, *path.parents):
+        if part.name == HIDDEN:
+            break
+        if os.path.islink(part):
+            raise OSError(f"{part} is a link, which poolq did not make; remove it")
+    return path
+
+
+def remove(path: Path) -> None:
+    """Removes one of poolq's private files or folders, if it is there."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def sync(path: str | os.PathLike[str]) -> None:
+    """Waits until a file's bytes, or a folder's names, would outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not every file system can.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, data: Bytes) -> None:
+    """The file appears whole or not at all."""
+    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise

@@ -19,7 +19,8 @@ from poolq_shared.limits import MAX_REQUEST_BYTES
 from poolq_shared.outputs.target import Hex, Target
 from poolq_shared.profile import Stage
 from poolq_shared.status import StatusCode
-from poolq_shared.storage.versions import Stamp, Version
+from poolq_shared.storage.interface import Stamp, Version
+from poolq_shared.storage.locations import Location, locate
 from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.tiling.tiles import Tile
 from poolq_shared.wire.tensors import Tensor
@@ -40,12 +41,13 @@ class Tiling(msgspec.Struct, frozen=True):
 
 class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     index: int
-    x: Tensor | None = None  # None: the producer could not read the input.
+    x: Tensor | None = None  # None: the producer has not read the input, or could not.
     mask: Tensor | None = None
     indices: Tensor | None = None
     source: bytes = b""  # The file that the input came from.
     key: str | None = None
     stamp: Stamp | None = None  # If set, the worker reads `source`, and `x` does not travel.
+    anonymous: bool = False  # Whether `source` is read with no credentials.
     history: tuple[int, int] | None = None  # The rest of the `Version` that `stamp` starts.
     target: Target | None = None
     output_at: Place | None = None  # Room for the outputs of the first attempt.
@@ -54,6 +56,10 @@ class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
     tile: Tile | None = None  # Set if it is a tile, whose arrays then hold only its span.
     # The shape of the input that it is a tile of.
     full_shape: Shape = msgspec.field(default=(), name="whole")
+
+    @property
+    def place(self) -> Location:
+        return locate(self.source, anonymous=self.anonymous)
 
     @property
     def version(self) -> Version:

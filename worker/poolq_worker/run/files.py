@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from poolq_shared import formats
@@ -11,43 +11,83 @@ from poolq_shared.arrays import boxes
 from poolq_shared.arrays.dtypes import Array, native
 from poolq_shared.errors import OutOfBounds, PoolqError
 from poolq_shared.formats.interface import Source
+from poolq_shared.host import threads
 from poolq_shared.ledger.attempts import Attempt, Finished, still_wanted
 from poolq_shared.ledger.connection import Server
 from poolq_shared.outputs import records
-from poolq_shared.outputs.disk_assembly import work_folder
 from poolq_shared.outputs.target import Target
 from poolq_shared.profile import Stopwatch
 from poolq_shared.status import StatusCode
-from poolq_shared.storage.paths import is_allowed, real_path
-from poolq_shared.storage.versions import check_unchanged
+from poolq_shared.storage import check_unchanged, remote_store, store_of
+from poolq_shared.storage.interface import OBJECT, changed
+from poolq_shared.storage.locations import (
+    HIDDEN,
+    WEB_SCHEMES,
+    Location,
+    Url,
+    as_url,
+    is_allowed,
+    private,
+)
+from poolq_shared.storage.paths import real_path, remove
+from poolq_shared.storage.remote import HEAD_BYTES, REQUESTS
 from poolq_shared.wire.messages import JobSpec, Result, failure
 from poolq_worker.run.work import Work
 
+_SMALL_BYTES = 2**22
 
-def allowed_path(name: bytes, folders: Sequence[str]) -> str:
-    real = real_path(os.fsdecode(name))
-    if not is_allowed(real, folders):
+
+def allowed(name: bytes, folders: Sequence[str], *, anonymous: bool = False) -> str | Url:
+    """The real path, or the URL, if this worker may open it."""
+    text = os.fsdecode(name)
+    url = None if text.startswith("/") else as_url(text, anonymous=anonymous)
+    real = url if isinstance(url, Url) else real_path(text)
+    if not is_allowed(str(real), folders):
         raise OutOfBounds(
-            f"{os.fsdecode(name)} is outside the folders of the worker on {socket.gethostname()} "
+            f"{url or text} is outside the folders of the worker on {socket.gethostname()} "
             f"({', '.join(folders) or 'none'}); start it with --allow"
         )
     return real
 
 
-def check_target(target: Target, folders: Sequence[str], *, tiled: bool = False) -> None:
-    allowed_path(target.path, folders)
-    hidden = os.path.join(os.path.dirname(target.path), os.fsencode(records.HIDDEN))
-    allowed_path(os.fsencode(work_folder(target)) if tiled else hidden, folders)
+def check_target(target: Target, folders: Sequence[str]) -> None:
+    allowed(target.path, folders)
+    allowed(os.path.join(os.path.dirname(target.path), os.fsencode(HIDDEN)), folders)
 
 
 def check_source(spec: JobSpec, folders: Sequence[str]) -> None:
     """Call it after the last read of the job's file, and before anything is published."""
-    check_unchanged(allowed_path(spec.source, folders), spec.version)
+    place = allowed(spec.source, folders, anonymous=spec.anonymous)
+    if isinstance(place, Url) and place.scheme in WEB_SCHEMES:  # Its redirects must be allowed too.
+        if spec.version.inode == OBJECT:
+            _fetch(place, spec, 1, folders)
+    else:
+        check_unchanged(place, spec.version)
+
+
+def fetch_small_objects(work: Work, specs: Sequence[JobSpec]) -> None:
+    """Fetches a pack's objects all at once, or the start of those that hold other arrays too."""
+
+    def fetch(spec: JobSpec) -> None:
+        with suppress(PoolqError):  # Opening it meets that again.
+            if isinstance(url := allowed(spec.source, work.allow, anonymous=spec.anonymous), Url):
+                size = spec.version.size if spec.version.size <= _SMALL_BYTES else HEAD_BYTES
+                work.fetched[spec.index] = _fetch(url, spec, size, work.allow)
+
+    wanted = [s for s in specs if s.history and s.history[1] == OBJECT and s.tile is None]
+    threads.each(fetch, wanted, REQUESTS)
+
+
+def _fetch(url: Url, spec: JobSpec, size: int, folders: Sequence[str]) -> Url:
+    url = remote_store(url).look(url, size, folders)
+    if not url.known or not spec.version.matches(url.known.version):
+        raise changed(url)
+    return url
 
 
 def open_input(work: Work, spec: JobSpec) -> AbstractContextManager[Source]:
     return formats.open_path(
-        allowed_path(spec.source, work.allow),
+        work.fetched.get(spec.index) or allowed(spec.source, work.allow, anonymous=spec.anonymous),
         spec.key,
         labels=work.pooling.mode == "mode",
         within=work.allow,
@@ -78,23 +118,36 @@ def write_outputs(
             try:
                 check_target(result.target, folders)
                 *earlier, draft = _draft_names(result.target.file, attempt, result.index)
-                records.write_draft(draft, result.target, arrays, replacing=earlier)
-                drafts[result.index] = draft, result.target
+                for name in earlier:
+                    if isinstance(name, Path):
+                        remove(name)
+                drafts[result.index] = (
+                    records.write_draft(result.target, arrays, draft),
+                    result.target,
+                )
             except PoolqError as error:
                 results[result.index] = failure(result.index, error)
     if not drafts and not results:
         return finished
 
     wanted = still_wanted(server, attempt)
-    for index, (draft, target) in drafts.items():
+
+    def publish(index: int) -> None:
+        draft, target = drafts[index]
         try:
             if index in wanted:
                 records.publish(draft, target)
+            else:
+                remove(draft)
             results[index] = Result(index, StatusCode.OK, target=target)
         except PoolqError as error:
             results[index] = failure(index, error)
-        finally:
-            records.remove(draft)
+
+    threads.each(
+        publish,
+        drafts,
+        max((store_of(each.file).threads for _, each in drafts.values()), default=1),
+    )
     store = watch.stage("store", "file").shared_by(len(results))
     stages = {id(job.stages): (*job.stages, store) for job in finished}
     return [
@@ -105,6 +158,6 @@ def write_outputs(
     ]
 
 
-def _draft_names(path: Path, attempt: Attempt, job: int) -> list[Path]:
+def _draft_names(path: Location, attempt: Attempt, job: int) -> list[Location]:
     batch = attempt.request.partition(":")[0]
-    return [records.private(path, f"{batch}-{job}-{n + 1}.partial") for n in range(attempt.number)]
+    return [private(path, f"{batch}-{job}-{n + 1}.partial") for n in range(attempt.number)]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +13,24 @@ from poolq_shared.config.devices import CPU
 from poolq_shared.errors import NotAllocated, PoolqError
 from poolq_shared.host import shared_memory
 from poolq_shared.host.shared_memory import Place
+from poolq_shared.jobs.unopened import complete
 from poolq_shared.ledger.attempts import Finished
 from poolq_shared.ledger.stores import PLACEHOLDER, read_jobs
 from poolq_shared.pooling.plan import Plan, can_stack, plan_for, stacked
 from poolq_shared.profile import Stage, StageStatus, Stopwatch
 from poolq_shared.status import StatusCode
+from poolq_shared.storage.interface import OBJECT
 from poolq_shared.wire.messages import JobSpec, Result
 from poolq_shared.wire.tensors import describe, for_travel, tensor_of
 from poolq_worker.engine import engine_for
 from poolq_worker.run.faults import failed, fault_of
-from poolq_worker.run.files import check_source, read_input, write_outputs
+from poolq_worker.run.files import (
+    check_source,
+    fetch_small_objects,
+    open_input,
+    read_input,
+    write_outputs,
+)
 from poolq_worker.run.tiles import exceeds_memory, run_in_tiles
 from poolq_worker.run.work import Work
 
@@ -40,14 +48,34 @@ def run_pack(work: Work, specs: Sequence[JobSpec]) -> list[Finished]:
     count = min(work.tuning.streams, len(specs)) if work.device == CPU else 1
     if count > 1:
         tuning = work.tuning._replace(threads=max(1, work.tuning.threads // count))
-        runner = _Runner(work._replace(tuning=tuning))
-        parts = _streams(count).map(runner.run, (specs[i::count] for i in range(count)))
+        run = partial(_run_by_pooling, work._replace(tuning=tuning))
+        parts = _streams(count).map(run, (specs[i::count] for i in range(count)))
         finished = [job for part in parts for job in part]
     else:
-        finished = _Runner(work).run(specs)
+        finished = _run_by_pooling(work, specs)
     if work.attempt.can_pass_on:
         finished = [job for job in finished if job.result.status not in _DEVICE_FAULTS]
     return write_outputs(work.server, work.attempt, finished, work.allow)
+
+
+def _run_by_pooling(work: Work, specs: Sequence[JobSpec]) -> list[Finished]:
+    """Opens the jobs that their producer has not, whose files may each say their own layout."""
+    fetch_small_objects(work, specs)
+    finished, groups = [], defaultdict(list, {work.pooling: [s for s in specs if s.x is not None]})
+    for spec in (spec for spec in specs if spec.x is None):
+        try:
+            with open_input(work, spec) as source:
+                groups[complete(spec, work.pooling, work.config, source)].append(spec)
+        except PoolqError as error:
+            finished.append(failed(spec, error))
+    for pooling, group in groups.items():
+        finished += _Runner(work._replace(pooling=pooling)).run(group)
+    return finished
+
+
+def _is_to_check(spec: JobSpec) -> bool:
+    """Each read of an object shows its version, and a tile's job is checked at its end."""
+    return bool(spec.stamp) and spec.tile is None and spec.version.inode != OBJECT
 
 
 class _Runner(NamedTuple):
@@ -95,7 +123,7 @@ class _Runner(NamedTuple):
         for jobs in alike.values():
             finished += self._run_alike(jobs, load)
         finished += [run_in_tiles(work, spec, inputs, load) for spec, inputs in large]
-        read = {spec.index: spec for spec in specs if spec.stamp and spec.tile is None}
+        read = {spec.index: spec for spec in specs if _is_to_check(spec)}
         return [self._if_unchanged(job, read.get(job.result.index)) for job in finished]
 
     def _if_unchanged(self, job: Finished, spec: JobSpec | None) -> Finished:

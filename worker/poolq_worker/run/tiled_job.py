@@ -53,7 +53,7 @@ def coordinate(work: Work, spec: JobSpec, tiling: Tiling) -> Finished | None:
 
 
 def _carry_on(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> Finished | None:
-    check_target(target, work.allow, tiled=True)
+    check_target(target, work.allow)
     done = Result(spec.index, StatusCode.OK, target=target)
     stages: list[Stage] | None = []
     with records.unless_done(target):
@@ -70,7 +70,7 @@ def _run_rounds(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> li
         return None
     if not count.recorded:
         check_source(spec, work.allow)
-    assembly = DiskAssembly.begin(target, tiling.blueprint)
+    assembly = DiskAssembly.begin(target, tiling.blueprint, audit=not count.recorded)
 
     def hand_out(pending: list[Tile]) -> bool:
         if len(pending) > 1:

@@ -34,7 +34,7 @@ def exceeds_memory(work: Work, spec: JobSpec) -> bool:
 def run_in_tiles(work: Work, spec: JobSpec, inputs: Inputs, load: Stage) -> Finished:
     try:
         if spec.tile is not None and spec.target is not None:
-            check_target(spec.target, work.allow, tiled=True)
+            check_target(spec.target, work.allow)
             into = DiskAssembly.find(spec.target)
             whole, source = into.steps[spec.tile.step].plan, partial(open_source, work, spec)
             _, stages = run_tile(whole, spec.tile, source, work.pool, into)

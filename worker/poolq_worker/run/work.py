@@ -15,6 +15,7 @@ from poolq_shared.ledger.attempts import Attempt
 from poolq_shared.ledger.connection import Server
 from poolq_shared.pooling.plan import Plan
 from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.storage.locations import Url
 from poolq_shared.tiling.tiles import Tile, TileSource
 from poolq_shared.wire.messages import JobSpec, decode_request, encode
 from poolq_shared.wire.tensors import may_halve
@@ -33,6 +34,7 @@ class Work(NamedTuple):
     tuning: Tuning
     allow: Sequence[str]
     memory: int
+    fetched: dict[int, Url]  # The jobs' objects that are here already.
 
     @property
     def halve(self) -> bool:
@@ -47,7 +49,7 @@ def read_request(
 ) -> tuple[Work, list[JobSpec]]:
     """Its settings are checked again here, so only valid ones reach a kernel's source."""
     request = decode_request(attempt.description)
-    specs = {spec.index: spec for spec in request.jobs if spec.x is not None}
+    specs = {spec.index: spec for spec in request.jobs if spec.x is not None or spec.stamp}
     try:
         jobs = [specs[job] for job in attempt.jobs]
         pooling, config = _settings(encode((request.pooling, request.config)))
@@ -55,7 +57,9 @@ def read_request(
         raise NetworkNotRead(f"the request cannot be read: {error!r}") from error
     device = parse_device(settings.device)
     tuning = _tuning_for(settings, config, device)
-    work = Work(server, attempt, pooling, config, device, tuning, settings.allow, settings.memory)
+    work = Work(
+        server, attempt, pooling, config, device, tuning, settings.allow, settings.memory, {}
+    )
     return work, jobs
 
 

@@ -21,6 +21,7 @@ from poolq_shared.host.cores import slots_and_threads, usable_cores
 from poolq_shared.host.memory import request_memory
 from poolq_shared.host.selection import usable_devices
 from poolq_shared.jobs.arguments import Arguments
+from poolq_shared.jobs.look_ahead import look_ahead
 from poolq_shared.jobs.prepare import PreparedJob, ThisProcess, prepare
 from poolq_shared.wire.messages import Worker
 
@@ -44,7 +45,10 @@ def plan(redis: str | None, as_json: bool, **flags: Any) -> int:
     fleet = _fleet(redis)
     devices = able_devices(config, (each.device for each in fleet))
     able = [each for each in fleet if each.device in devices]
-    previews = [_preview(arguments, config, least_memory(able)) for arguments in jobs]
+    previews = [
+        _preview(arguments, config, least_memory(able))
+        for arguments in look_ahead(jobs, ThisProcess(0))
+    ]
     rows = [_describe(*pair) for pair in zip(jobs, previews, strict=True)]
     totals = {
         name: sum(job.get(name, 0) for job in rows) for name in ("input_bytes", "output_bytes")

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
@@ -30,7 +29,8 @@ from poolq_shared.host.selection import local_devices
 from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.jobs.prepare import PreparedJob, ThisProcess, prepare
 from poolq_shared.outputs.stack import ids_path
-from poolq_shared.storage.paths import real_path
+from poolq_shared.storage import real_of
+from poolq_shared.storage.locations import Url, locate
 from poolq_shared.tiling.sizing import TILE_BYTES, untiled_bytes
 
 _DIRECT_SETTINGS = {"device", "num_threads", "num_streams"}
@@ -42,7 +42,7 @@ _job_options = options.together(
     click.option("--overwrite", is_flag=True, help="Replace outputs that poolq did not write."),
     click.option(
         "--report",
-        type=Path,
+        type=locate,
         metavar="FILE",
         help="List each job's status in a .csv or .jsonl, which --manifest reads back.",
     ),
@@ -131,7 +131,7 @@ def _read_flags(flags: dict[str, Any]) -> tuple[list[Arguments], ModelConfig]:
         jobs = with_outputs(read_jobs(flags), flags)
         if (path := flags["report"]) is not None:
             report.check(path, overwrite=flags["overwrite"])
-            if real_path(path) in {real_path(arguments.x) for arguments in jobs}:
+            if real_of(path) in {real_of(arguments.x) for arguments in jobs}:
                 raise ParameterMismatch(f"the report {path} is an input; choose another name")
     return jobs, options.config_from(flags)
 
@@ -140,12 +140,16 @@ def _most_at_once(jobs: Sequence[Arguments], config: ModelConfig) -> int:
     """How many requests can run at once. A large file makes one of each tile."""
     count = len(jobs)
     for arguments in jobs if count < usable_cores() else ():
-        if not os.path.isfile(arguments.x) and not os.path.isdir(
-            arguments.x
-        ):  # A pipe is read once.
-            continue
-        with suppress(PoolqError), prepare(arguments, config, ThisProcess(0)) as job:
-            count += untiled_bytes(job.plans[0]) // TILE_BYTES
+        if isinstance(arguments.x, Url):  # Another look would cost requests.
+            count += usable_cores()
+        elif os.path.isfile(arguments.x) or os.path.isdir(arguments.x):  # A pipe is read once.
+            with (
+                suppress(PoolqError),
+                prepare(
+                    arguments._replace(out=None), config, ThisProcess(0), check_output=False
+                ) as job,
+            ):
+                count += untiled_bytes(job.plans[0]) // TILE_BYTES
     return min(count, config.max_async_requests or count)
 
 
@@ -159,6 +163,6 @@ def _conclude(
     if flags["report"] is not None:
         report.write(flags["report"], jobs, outcomes, config, stacked=flags["stack"])
     if flags["stack"] and (stack := next((o.output for o in outcomes if not o.status), None)):
-        with formats.open_path(stack) as matrix:
+        with formats.open_path(stack := locate(stack)) as matrix:
             say(f"{stack} has shape {matrix.shape}; {ids_path(stack).name} names its rows.")
     return summarize(outcomes, batch, as_json=flags["as_json"], profile=flags["profile"])

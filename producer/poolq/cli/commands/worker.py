@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 from typing import Any
 
 import click
@@ -17,10 +18,24 @@ from poolq_shared.config.worker_settings import (
     WorkerSettings,
     resolve_url,
 )
+from poolq_shared.errors import ParameterMismatch
 from poolq_shared.host.cores import cpu_name, usable_cores
 from poolq_shared.host.gpus import list_gpus
 from poolq_shared.host.memory import parse_bytes
 from poolq_shared.host.selection import has_cupy
+from poolq_shared.storage import remote_store
+from poolq_shared.storage.locations import is_allowed, locate
+
+
+def _allowed(text: str) -> str:
+    place = locate(text)
+    if isinstance(place, Path):
+        return str(click.Path(exists=True, file_okay=False, resolve_path=True)(place))
+    with options.as_usage_error():
+        remote_store(place)
+        if place.is_signed or not is_allowed(str(place), [str(place)]):
+            raise ParameterMismatch(f"{place}: --allow takes no credentials, query or ..")
+    return str(place) if place.host else f"{place.scheme}://"
 
 
 @click.command()
@@ -56,8 +71,9 @@ from poolq_shared.host.selection import has_cupy
 @click.option(
     "--allow",
     multiple=True,
-    type=click.Path(exists=True, file_okay=False, resolve_path=True),
-    help="A folder whose files it may read and write itself. Repeatable. Default: none.",
+    type=_allowed,
+    metavar="FOLDER",
+    help="A folder or a URL whose files it may read and write itself. Repeatable. Default: none.",
 )
 @click.option(
     "--lease",

@@ -18,6 +18,7 @@ from poolq_shared.errors import ParameterMismatch, invalid
 TEXTS = ("input", "output", "id", "key", "mask", "indices")
 # Flags that hold for a whole command.
 _NOT_BY_ROW = (
+    "anonymous",
     "detach",
     "direct",
     "json",

@@ -1,5 +1,6 @@
 """Turns the rows of a manifest into jobs. docs/manifests.md gives the rules."""
 
+import dataclasses
 import os
 import sys
 from dataclasses import fields
@@ -14,19 +15,22 @@ from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.pooling.pooling import DEFAULT_P, MODES, SELECTIONS, Pooling
+from poolq_shared.storage import outputs_of
+from poolq_shared.storage.locations import Location, Url, as_url, below, locate
 
 _SETTINGS = {field.name for kind in (Pooling, ModelConfig) for field in fields(kind)}
 _SLIDING = ("kernel", "stride", "pad", "dilation", "ceil_mode")
 
 
-def read(path: Path, flags: dict[str, Any], like: Arguments) -> list[Arguments]:
+def read(path: Location, flags: dict[str, Any], like: Arguments) -> list[Arguments]:
     """A job for each row. `flags` and `like` give what a row leaves blank.
 
     No input is opened, so a missing one fails later, and alone.
     """
     options.config_from(flags)  # A wrong flag is no row's fault.
-    folder = path.absolute().parent if os.path.isfile(path) else Path.cwd()
+    folder = path.absolute().parent if isinstance(path, Url) or os.path.isfile(path) else Path.cwd()
     jobs: list[Arguments] = []
+    anonymous = bool(flags.get("anonymous"))
     unused: dict[str, None] = {}
     settled: dict[str, tuple[Pooling, ModelConfig]] = {}  # Many rows share a few settings.
     for row in sheet.rows(path):
@@ -47,14 +51,16 @@ def read(path: Path, flags: dict[str, Any], like: Arguments) -> list[Arguments]:
             pooling, config = settled[spelling]
             jobs.append(
                 like._replace(
-                    x=_locate(folder, values["input"]),
-                    out=_locate(folder, values["output"]) if "output" in values else None,
+                    x=locate(_locate(folder, values["input"]), anonymous=anonymous),
+                    out=_output(_locate(folder, values["output"])) if "output" in values else None,
                     pooling=pooling,
                     config=config,
                     key=values.get("key", like.key),
                     levels=whole_number("levels", values.get("levels", like.levels), 0),
                     name=values.get("id"),
-                    mask=_locate(folder, values["mask"]) if "mask" in values else like.mask,
+                    mask=locate(_locate(folder, values["mask"]), anonymous=anonymous)
+                    if "mask" in values
+                    else like.mask,
                     indices=_locate(folder, values["indices"])
                     if "indices" in values
                     else like.indices,
@@ -94,12 +100,20 @@ def _displaced(row: dict[str, Any]) -> list[str]:
     return names
 
 
-def _locate(folder: Path, name: str) -> Path:
+def _locate(folder: Location, name: str) -> Location:
     if (
         sys.getfilesystemencoding() == "ascii"
     ):  # The locale says nothing of names, so they are UTF-8.
         name = os.fsdecode(name.encode(errors="surrogateescape"))
+    if isinstance(folder, Url) or as_url(name):
+        return below(folder, name)
     path = folder / os.path.expanduser(name)  # noqa: PTH111 (pathlib raises for ~draft.npy.)
     if "\\" in name and not name.startswith("/") and not os.path.lexists(path):
         return folder / name.replace("\\", "/")  # The manifest was written on Windows.
     return path
+
+
+def _output(place: Location) -> Location:
+    """It is written with credentials, even if its manifest was read without."""
+    outputs_of(place)
+    return dataclasses.replace(place, anonymous=False) if isinstance(place, Url) else place

@@ -1,10 +1,10 @@
 """Writes how each job ended, in a file that is also a manifest of those jobs."""
 
 import csv
+import io
 import json
 import math
 import os
-import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,21 +18,24 @@ from poolq_shared.errors import GeneralError, PoolqError, Unsupported
 from poolq_shared.jobs.arguments import Arguments, path_of
 from poolq_shared.outputs import records
 from poolq_shared.pooling.pooling import pooling_to_dict
+from poolq_shared.storage import outputs_of, store_of
+from poolq_shared.storage.locations import Location
 
 # A spreadsheet rounds longer numbers.
 _EXACT_DIGITS = 15
 
 
-def check(path: Path, *, overwrite: bool) -> None:
+def check(path: Location, *, overwrite: bool) -> None:
     """Raises now whatever would stop `write` after the work is done."""
     if path.suffix.lower() not in (".csv", ".jsonl"):
         raise Unsupported(f"{path}: a report is .csv or .jsonl; use one of these endings")
-    if os.path.isdir(path):
-        raise GeneralError(f"{path} is a folder; choose another name for the report")
-    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        raise GeneralError(f"{path} cannot be written: {folder} is not a writable folder")
-    if not overwrite and os.path.lexists(path) and not _is_report(path):
+    if isinstance(path, Path):
+        if os.path.isdir(path):
+            raise GeneralError(f"{path} is a folder; choose another name for the report")
+        folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+        if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+            raise GeneralError(f"{path} cannot be written: {folder} is not a writable folder")
+    if records.existing(path) and not overwrite and not _is_report(path):
         raise GeneralError(
             f"{path} exists and is not a poolq report; choose another name, or allow "
             "overwrite (--overwrite)"
@@ -40,7 +43,7 @@ def check(path: Path, *, overwrite: bool) -> None:
 
 
 def write(
-    path: Path,
+    path: Location,
     jobs: Sequence[Arguments],
     outcomes: Sequence[Outcome],
     config: ModelConfig,
@@ -49,22 +52,16 @@ def write(
 ) -> None:
     """Writes a row for each job and its outcome. The file appears whole or not at all."""
     rows = [_row(*job, config, stacked) for job in zip(jobs, outcomes, strict=True)]
-    draft = path.with_name(f".poolq-{secrets.token_hex(8)}.partial")
-    as_json = path.suffix.lower() == ".jsonl"
+    as_json, text = path.suffix.lower() == ".jsonl", io.StringIO(newline="")
+    (_write_json if as_json else _write_csv)(text, rows)
     with records.writing(path):
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            # Without a byte order mark, Excel misreads accents.
-            with draft.open("w", encoding="utf-8" if as_json else "utf-8-sig", newline="") as file:
-                (_write_json if as_json else _write_csv)(file, rows)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        # Without a byte order mark, Excel misreads accents.
+        outputs_of(path).write(path, text.getvalue().encode("utf-8" if as_json else "utf-8-sig"))
 
 
-def _is_report(path: Path) -> bool:
+def _is_report(path: Location) -> bool:
     try:
-        first = next(sheet.rows(path), None) if path.is_file() else None
+        first = next(sheet.rows(path), None) if store_of(path).is_file(path) else None
     except PoolqError:
         return False
     return first is not None and set(columns.OUTCOMES) <= set(first.names)
@@ -90,7 +87,7 @@ def _row(
         **{
             name: str(path)
             for name in ("mask", "indices")
-            if isinstance(path := getattr(arguments, name), Path)
+            if isinstance(path := getattr(arguments, name), Location)
         },
         **pooling_to_dict(arguments.pooling),
         **config_to_dict(arguments.config or config),

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from poolq.cli.manifest.columns import field_of
 from poolq_shared.errors import NetworkNotRead, NotFound, PoolqError
+from poolq_shared.storage import store_of
+from poolq_shared.storage.locations import Location
 
 # Titles, notes and a spreadsheet's "sep=;" may come before the header, but not pages of them.
 _HEADER_LINES = 100
@@ -34,14 +35,14 @@ class _Object(list[tuple[str, Any]]):
 
 
 @contextmanager
-def at_line(path: Path, line: int) -> Iterator[None]:
+def at_line(path: Location, line: int) -> Iterator[None]:
     try:
         yield
     except PoolqError as error:
         raise type(error)(f"{path}, line {line}: {error.message}") from error
 
 
-def rows(path: Path) -> Iterator[SheetLine]:
+def rows(path: Location) -> Iterator[SheetLine]:
     """The rows that are not blank."""
     lines = list(io.StringIO(_text(path), newline=""))
     first = next((line.strip() for line in lines if line.strip()), "")
@@ -50,14 +51,14 @@ def rows(path: Path) -> Iterator[SheetLine]:
     return _csv_rows(path, lines)
 
 
-def _text(path: Path) -> str:
+def _text(path: Location) -> str:
     try:
-        data = path.read_bytes()
+        if (found := store_of(path).read(path)) is None:
+            raise NotFound(f"{path}: there is no such manifest")
+        data = bytes(found)
         if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
             raise NetworkNotRead(f"{path} is a workbook or an archive; save it as CSV UTF-8")
         return data.decode(json.detect_encoding(data))
-    except FileNotFoundError:
-        raise NotFound(f"{path}: there is no such manifest") from None
     except OSError as error:
         raise NetworkNotRead(f"{path} cannot be read: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -68,7 +69,7 @@ def _text(path: Path) -> str:
         ) from None
 
 
-def _json_rows(path: Path, lines: list[str]) -> Iterator[SheetLine]:
+def _json_rows(path: Location, lines: list[str]) -> Iterator[SheetLine]:
     # msgspec refuses the lone surrogates that stand for a name's undecodable bytes.
     decode = json.JSONDecoder(object_pairs_hook=_Object).decode
     for number, line in enumerate(lines, 1):
@@ -96,7 +97,7 @@ def _flattened(pairs: _Object) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _csv_rows(path: Path, lines: list[str]) -> Iterator[SheetLine]:
+def _csv_rows(path: Location, lines: list[str]) -> Iterator[SheetLine]:
     start, delimiter = _find_header(path, lines)
     # Strict reading finds a quote left open, which would swallow rows. It would also refuse a
     # space after a closing quote, so it is done apart.
@@ -124,7 +125,7 @@ def _may_be_split(cells: list[str]) -> bool:
 
 
 def _split(
-    path: Path, lines: list[str], start: int, delimiter: str, *, strict: bool
+    path: Location, lines: list[str], start: int, delimiter: str, *, strict: bool
 ) -> Iterator[tuple[int, list[str]]]:
     """Each record from `start` on, with the number of its first line."""
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=strict)
@@ -139,7 +140,7 @@ def _split(
         ) from None
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
+def _find_header(path: Location, lines: list[str]) -> tuple[int, str]:
     """The index of the line that names an input column, and the delimiter with which it does."""
     filled = [at for at, line in enumerate(lines[:_HEADER_LINES]) if line.strip(',;\t\r\n "')]
     headers = {at: found for at in filled if (found := _as_header(lines[at]))}

@@ -13,7 +13,7 @@ import pytest
 import zarr
 
 import poolq
-from poolq_shared.storage.versions import FolderWatch, version_of
+from poolq_shared.storage.files import FileTree, version_of
 from tests.marks import MAX2, SLEEP, max2, plain
 from tests.processes import cli, wait_until
 
@@ -152,12 +152,12 @@ def test_an_empty_mount_point_is_not_taken_for_blank_chunks(tmp_path):
     (tmp_path / "mount").symlink_to("disk")
     (root := tmp_path / "x.zarr").mkdir()
     (root / "c").symlink_to(tmp_path / "mount/c")
-    watch = FolderWatch(root, version_of(root))
-    watch.missed(root / "c/1")
+    watch = FileTree(root, None, version_of(root))
+    assert watch.read("c/1") is None
     (tmp_path / "mount").unlink()
     (tmp_path / "mount").symlink_to("empty")
     with pytest.raises(poolq.NotFound, match="has changed"):
-        watch.missed(root / "c/0")
+        watch.read("c/0")
 
 
 def test_chunks_behind_a_link_count_as_the_input(client, tmp_path):

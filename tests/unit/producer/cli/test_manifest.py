@@ -240,11 +240,12 @@ def test_only_a_report_is_replaced_without_overwrite(tmp_path, name):
 
 
 def test_a_failed_write_leaves_the_earlier_report(tmp_path, monkeypatch):
-    def full(*_):
+    def full(path, data):
+        path.write_text("half")
         raise OSError(28, "No space left on device")
 
     (tmp_path / "r.csv").write_text("earlier")
-    monkeypatch.setattr(csv.DictWriter, "writerow", full)
+    monkeypatch.setattr(Path, "write_bytes", full)
     with pytest.raises(PoolqError, match=r"r\.csv cannot be written: No space"):
         write_report(tmp_path / "r.csv")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]

@@ -43,7 +43,7 @@ def test_copies_maps_and_streams_give_the_same_aligned_boxes(tmp_path, monkeypat
 
 def test_a_huge_writable_array_is_sparse_and_is_read_and_copied_without_memory(tmp_path):
     shape, path = (1024, 2048, 2048), tmp_path / "draft"
-    npy.create(path, ".npy", [ArraySpec(shape, DTYPES["uint16"], shape, Metadata())], pyramid=False)
+    npy.create(path, ArraySpec(shape, DTYPES["uint16"], shape, Metadata()))
     with path.open("r+b") as file:
         writable = npy.open_writable(file)
         writable.write(((1023, 1024), (2046, 2048), (5, 7)), np.uint16([[[1, 2], [3, 4]]]))
@@ -62,9 +62,7 @@ def test_a_huge_writable_array_is_sparse_and_is_read_and_copied_without_memory(t
 def test_a_writable_array_is_filled_box_by_box(tmp_path, name):
     array, path = (VOLUME % 7).astype(DTYPES[name]), tmp_path / "draft"
     for steps in ((4, 7, 11), (4, 7, 30), (4, 20, 30)):
-        npy.create(
-            path, ".npy", [ArraySpec(array.shape, array.dtype, steps, Metadata())], pyramid=False
-        )
+        npy.create(path, ArraySpec(array.shape, array.dtype, steps, Metadata()))
         with path.open("r+b") as file:
             writable = npy.open_writable(file)
             for box in cut(whole(array.shape), steps):

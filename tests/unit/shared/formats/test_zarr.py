@@ -20,6 +20,8 @@ from poolq_shared.formats.zarr import create, open_writable
 from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.jobs.prepare import ThisProcess, prepare
 from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.storage import is_zarr_folder
+from poolq_shared.storage.files import FileTree
 
 VOLUME = np.random.default_rng(0).integers(0, 2**16, (6, 20, 24), np.uint16)
 PART = ((1, 5), (3, 17), (7, 24))
@@ -44,7 +46,7 @@ def save_image(path, levels, axes, **fields):
 def test_an_array_gives_any_box_and_a_truncated_chunk_is_not_read(tmp_path, options, layout):
     options = {"dtype": "u2", "shape": VOLUME.shape, "chunks": (3, 8, 8)} | options
     zarr.create_array(tmp_path, **options)[...] = VOLUME
-    assert formats.is_zarr_folder(tmp_path)
+    assert is_zarr_folder(tmp_path)
     with formats.open_path(tmp_path) as source:
         assert (source.chunks, source.metadata) == ((3, 8, 8), Metadata(layout))
         assert_array_equal(source.read(PART), VOLUME[slices(PART)])
@@ -67,7 +69,7 @@ def test_another_reader_opens_our_pyramid(tmp_path):
         )
     create(tmp_path / "y", ".zarr", planes, pyramid=True)
     for number, level in enumerate(levels):
-        writable = open_writable(tmp_path / "y", number)
+        writable = open_writable(FileTree(tmp_path / "y"), number)
         for box in cut(whole(level.shape), (16, 8, 6)):
             writable.write(box, level[slices(box)])
         assert_array_equal(writable.read(((1, 9), (2, 7), (1, 4))), level[1:9, 2:7, 1:4])
@@ -188,7 +190,7 @@ def test_a_pickle_codec_is_never_run(tmp_path, role):
 def test_a_writable_array_whose_folder_has_gone_fails(tmp_path):
     plane = ArraySpec(VOLUME.shape, VOLUME.dtype, VOLUME.shape, Metadata("DHW"))
     create(tmp_path / "draft", ".ome.zarr", [plane], pyramid=False)
-    writable = open_writable(tmp_path / "draft", 0)
+    writable = open_writable(FileTree(tmp_path / "draft"), 0)
     (tmp_path / "draft").rename(tmp_path / "y.ome.zarr")
     with pytest.raises(FileNotFoundError):
         writable.write(whole(VOLUME.shape), VOLUME)

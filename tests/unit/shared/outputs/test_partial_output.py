@@ -8,6 +8,7 @@ from poolq_shared.formats.interface import ArraySpec
 from poolq_shared.formats.metadata import Metadata
 from poolq_shared.outputs import partial_output, records
 from poolq_shared.outputs.target import Target
+from poolq_shared.storage.locations import private
 
 PLANE = ArraySpec((2, 3), np.dtype("i4"), (1, 3), Metadata("HW"))
 ALL = ((0, 2), (0, 3))
@@ -17,7 +18,7 @@ ALL = ((0, 2), (0, 3))
 def test_a_writer_that_wakes_after_the_output_is_published(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(partial_output, "_WRITER_SECONDS", 0)
     target = Target(bytes(tmp_path / f"y{suffix}"), metadata=PLANE.metadata)
-    (folder := records.private(target.file, "work")).mkdir(parents=True)
+    (folder := private(target.file, "work")).mkdir(parents=True)
     work = partial_output.PartialOutput(folder, target)
     work.create([PLANE])
     with work.open(0) as frozen:
@@ -25,8 +26,8 @@ def test_a_writer_that_wakes_after_the_output_is_published(tmp_path, monkeypatch
         work.publish([PLANE])
         if suffix == ".zarr":
             with pytest.raises(FileNotFoundError):
-                frozen.write(ALL, np.zeros((2, 3), "i4"))
+                frozen.write(ALL, np.full((2, 3), 2, "i4"))
         else:
-            frozen.write(ALL, np.zeros((2, 3), "i4"))
+            frozen.write(ALL, np.full((2, 3), 2, "i4"))
     assert formats.load(target.file).tolist() == [[1, 1, 1]] * 2
     assert records.is_current(target)

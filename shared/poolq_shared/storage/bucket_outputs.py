@@ -1,0 +1,338 @@
+"""Writes outputs in a bucket, which has no rename, no lock and no append.
+
+An object appears whole, with its recipe as metadata. A Zarr folder's chunks go straight to their
+keys, and its root's metadata is written last. Whoever holds the output's claim may write to it.
+"""
+
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, cast
+
+import msgspec
+
+from poolq_shared.errors import NotFound
+from poolq_shared.host import threads
+from poolq_shared.storage.buckets import NOTE, Buckets, Conflict, Missing, request, tags_of
+from poolq_shared.storage.interface import Bytes, Existing, Range, finished_meanwhile, require_free
+from poolq_shared.storage.locations import ZARR_ROOTS, Url, private
+from poolq_shared.storage.remote import REQUESTS, Fetched, RemoteTree, digest_of
+
+_FORMAT = 1
+# A larger object goes up in parts, which takes no condition.
+_LARGEST_PUT = 2**26
+_MOST_PARTS = 9000
+# How long a run waits for another of the same job to clear the old output away.
+_CLEARING_SECONDS = 15
+
+_buckets = Buckets()
+
+
+class _Claim(msgspec.Struct):
+    """Says which run makes an output. A stored format: a field may be added with a default."""
+
+    recipe: str
+    token: str
+    blueprint: bytes
+    documents: dict[str, bytes]  # The metadata of a Zarr output, by key.
+    ready: bool = False  # Whether the old output is gone.
+
+
+class BucketWork(RemoteTree):
+    """As a `Tree`, it is the Zarr output. A tile's mark lists the chunks that it wrote."""
+
+    def __init__(self, place: Url, claim: _Claim) -> None:
+        super().__init__(_buckets, place)
+        self._claim, self.blueprint = claim, claim.blueprint
+        self.folder = _work(place) / claim.token
+        self._written: list[str] = []
+        self._marked = 0
+
+    def read(self, key: str, part: Range | None = None) -> Bytes | None:
+        return self._claim.documents.get(key) if _is_document(key) else super().read(key, part)
+
+    def write(self, key: str, data: Bytes) -> None:
+        """A run that has lost its claim can replace nothing that the next has written."""
+        _replace(self.root / key, lambda: data, "", lambda found: self._require_claim())
+        self._written.append(key)
+
+    def mark(self, name: str, data: bytes = b"") -> None:
+        keys, self._marked = self._written[self._marked :], len(self._written)
+        _put(self.folder / name, data or "\n".join(keys).encode())
+
+    def marks(self, folder: str) -> list[str]:
+        return [each.name for each in _buckets.objects(self.folder / folder)]
+
+    def audit(self) -> None:
+        self._lose_marks()
+
+    def discard(self) -> None:
+        _delete(_buckets.objects(self.folder))
+        if (found := _claim_of(self.root)) and found[0].token == self._claim.token:
+            _delete([_claim_place(self.root)])
+
+    def commit(self) -> None:
+        """Makes a Zarr output whole."""
+        self._require_claim()
+        if (strays := self._lose_marks()) is None:
+            raise NotFound(f"some chunks of the unfinished {self.root} are gone; run it again")
+        _delete(strays)
+        documents = dict(self._claim.documents)
+        root = next(name for name in ZARR_ROOTS if name in documents)
+        last = documents.pop(root)
+        threads.each(lambda item: self.write(*item), documents.items(), REQUESTS)
+        note = _note(self._claim.recipe, _contents(self.root, _buckets.objects(self.root)))
+        _replace(self.root / root, lambda: last, note, lambda found: self._require_claim())
+        try:
+            self._require_claim()
+        except NotFound:  # Another run has taken it over, or has finished the same output.
+            found, now = _buckets.get(self.root / root), _claim_of(self.root)
+            if now and found and found.note == note:
+                _delete([self.root / root])
+            raise
+
+    def _lose_marks(self) -> list[Url] | None:
+        """The objects that no tile wrote. None if some were lost, whose marks it then removes."""
+        if not self._claim.documents:
+            return []
+        marks = [
+            each for each in _buckets.objects(self.folder) if each.parent.name.startswith("done-")
+        ]
+        listed = threads.gather(_buckets.read, marks, REQUESTS)
+        present = {each.key[len(self.root.key) + 1 :]: each for each in _buckets.objects(self.root)}
+        wanted, lost = set(self._written), []
+        for mark, data in zip(marks, listed, strict=True):
+            # The mark of a piece of a window holds its result instead.
+            keys = bytes(data).decode().split() if data and data[:2] != b"PK" else []
+            wanted.update(keys)
+            lost += [] if present.keys() >= set(keys) else [mark]
+        _delete(lost)
+        if lost or not present.keys() >= wanted:
+            return None
+        return [url for key, url in present.items() if key not in wanted and not _is_document(key)]
+
+    def _require_claim(self) -> None:
+        if (found := _claim_of(self.root)) is None or found[0].token != self._claim.token:
+            raise NotFound(f"another run has taken over the unfinished {self.root}")
+
+
+class BucketOutputs:
+    def write(self, place: Url, data: Bytes) -> None:
+        _put(place, data)
+
+    def remove(self, place: Url) -> None:
+        _delete([place] if place.known else _buckets.objects(place) or [place])
+
+    def existing(self, place: Url) -> Existing | None:
+        if not _is_zarr(place):
+            known = place.known
+            if known is None or (known and known.note is None):
+                known = _buckets.get(place, (0, 1))
+            return Existing(_recipe_in(known.note or "", "")) if known else None
+        if not (files := _buckets.objects(place)):
+            return None
+        for each in files:
+            if each.parent == place and each.name in ZARR_ROOTS and (root := _buckets.get(each)):
+                return Existing(_recipe_in(root.note or "", _contents(place, files)))
+        return Existing("") if _claim_of(place) else Existing(None, is_other_folder=True)
+
+    def draft(self, private: Url) -> Path:
+        return Path(tempfile.gettempdir(), f"poolq-{secrets.token_hex(8)}")
+
+    def publish(self, draft: Path, place: Url, recipe: str, overwrite: bool) -> None:
+        if not draft.is_dir():
+            self.upload(lambda: _pieces(draft), draft.stat().st_size, place, recipe, overwrite)
+            return
+        if (found := self.existing(place)) and found.recipe == recipe:
+            return
+        work = self._claim(
+            place, _Claim(recipe, secrets.token_hex(8), b"", _documents(draft)), overwrite
+        )
+        chunks = (
+            path for path in draft.rglob("*") if path.is_file() and not _is_document(path.name)
+        )
+        threads.each(
+            lambda path: work.write(str(path.relative_to(draft)), path.read_bytes()),
+            chunks,
+            REQUESTS,
+        )
+        work.commit()
+        work.discard()
+
+    def upload(
+        self,
+        content: Callable[[], Iterator[Bytes]],
+        size: int,
+        place: Url,
+        recipe: str,
+        overwrite: bool,
+    ) -> None:
+        """Publishes one object. `content` is called again if the upload has to start over."""
+
+        def check(found: Fetched | None) -> None:
+            require_free(place, found and Existing(_recipe_in(found.note or "", "")), overwrite)
+
+        note = _note(recipe, "")
+        if size <= _LARGEST_PUT:
+            _replace(place, cache(lambda: b"".join(content())), note, check)
+            return
+        check(_buckets.get(place, (0, 1)))
+        options = {"chunk_size": max(2**23, size // _MOST_PARTS), "max_concurrency": 8}
+        request(
+            place,
+            lambda client: client.put(
+                place.key, _one_ahead(content()), attributes={NOTE: note}, **options
+            ),
+        )
+
+    def find_work(self, place: Url, recipe: str) -> BucketWork | None:
+        claim = found[0] if (found := _claim_of(place)) else None
+        is_usable = claim is not None and claim.recipe == recipe and claim.ready and claim.blueprint
+        return BucketWork(place, claim) if claim and is_usable else None
+
+    def begin_work(
+        self,
+        place: Url,
+        recipe: str,
+        overwrite: bool,
+        blueprint: bytes,
+        create: Callable[[Path], None],
+    ) -> BucketWork:
+        with tempfile.TemporaryDirectory() as name:
+            if _is_zarr(place):
+                create(Path(name))
+            documents = _documents(Path(name, "draft"))
+        return self._claim(
+            place, _Claim(recipe, secrets.token_hex(8), blueprint, documents), overwrite
+        )
+
+    def _claim(self, place: Url, claim: _Claim, overwrite: bool) -> BucketWork:
+        deadline, encode = time.monotonic() + _CLEARING_SECONDS, msgspec.msgpack.encode
+        while True:
+            other, tags = _claim_of(place) or (None, "create")
+            if other is not None and other.token == claim.token:
+                break
+            if (
+                other is not None
+                and other.recipe == claim.recipe
+                and other.documents == claim.documents
+            ):
+                if other.ready and bool(other.blueprint) == bool(claim.blueprint):
+                    return BucketWork(place, other)
+                if not other.ready and time.monotonic() < deadline:
+                    time.sleep(0.1)
+                    continue
+            if (found := self.existing(place)) and found.recipe == claim.recipe:
+                raise finished_meanwhile(place)
+            require_free(place, found, overwrite)
+            with suppress(Conflict):
+                tags = _put(_claim_place(place), encode(claim), tags)
+                break
+        work = BucketWork(place, claim)
+        old = _buckets.objects(place) if claim.documents else []
+        old += [each for each in _buckets.objects(_work(place)) if each.parent != _work(place)]
+        if old:
+            work._require_claim()
+            # The root goes first, so that no part of the old output looks finished.
+            _delete([each for each in old if each.parent == place and each.name in ZARR_ROOTS])
+            _delete(old)
+        claim.ready = True
+        try:
+            _put(_claim_place(place), encode(claim), tags)
+        except Conflict:
+            work._require_claim()
+        return work
+
+
+def _work(place: Url) -> Url:
+    return cast(Url, private(place, "work"))
+
+
+def _claim_place(place: Url) -> Url:
+    return _work(place) / f"claim-{_FORMAT}.msgpack"
+
+
+def _claim_of(place: Url) -> tuple[_Claim, Any] | None:
+    """The claim, and what a put that replaces it has to name."""
+    if (found := _buckets.get(_claim_place(place))) is None:
+        return None
+    try:
+        return msgspec.msgpack.decode(found.data, type=_Claim), found.tags
+    except msgspec.DecodeError:
+        return _Claim("", "", b"", {}), found.tags
+
+
+def _is_zarr(place: Url) -> bool:
+    return place.suffix.lower() == ".zarr"
+
+
+def _is_document(key: str) -> bool:
+    return key.rpartition("/")[2] in (*ZARR_ROOTS, ".zattrs")
+
+
+def _documents(folder: Path) -> dict[str, bytes]:
+    found = (path for path in folder.rglob("*") if _is_document(path.name))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in found}
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, 2**23), b"")
+
+
+def _one_ahead(pieces: Iterator[Bytes]) -> Iterator[Bytes]:
+    """Makes the next piece on another thread. obstore cannot be called from within itself."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, pieces, None)
+        while (piece := coming.result()) is not None:
+            coming = thread.submit(next, pieces, None)
+            yield piece
+
+
+def _contents(place: Url, files: Iterable[Url]) -> str:
+    """A digest of a Zarr folder's objects, which tells whether someone has edited it."""
+    rest = (each for each in files if each.parent != place or each.name not in ZARR_ROOTS)
+    listed = sorted((each.key[len(place.key) :], each.known.version.touched_ns) for each in rest)
+    return f"{digest_of(listed):x}"
+
+
+def _note(recipe: str, contents: str) -> str:
+    return f"{_FORMAT}-{recipe}-{contents}"
+
+
+def _recipe_in(note: str, contents: str) -> str | None:
+    match = re.fullmatch(rf"{_FORMAT}-(\w+)-{contents}", note)
+    return match[1] if match else None
+
+
+def _put(place: Url, data: Bytes, mode: Any = "overwrite", note: str = "") -> Any:
+    options = {"mode": mode, "attributes": {NOTE: note} if note else None, "use_multipart": False}
+    return tags_of(request(place, lambda client: client.put(place.key, data, **options)))
+
+
+def _replace(
+    place: Url, content: Callable[[], Bytes], note: str, check: Callable[[Fetched | None], None]
+) -> None:
+    """Puts an object. What is there already is replaced only in the version that passed `check`."""
+    mode = "create"
+    while True:
+        with suppress(Conflict):
+            _put(place, content(), mode, note)
+            return
+        found = _buckets.get(place, (0, 1))
+        if found is not None and note and found.note == note:
+            return
+        check(found)
+        mode = "create" if found is None else found.tags
+
+
+def _delete(urls: Sequence[Url]) -> None:
+    if urls:
+        with suppress(Missing):
+            request(urls[0], lambda client: client.delete([each.key for each in urls]))

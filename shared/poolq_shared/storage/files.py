@@ -1,0 +1,193 @@
+"""Reads and lists files on a disk."""
+
+import glob
+import io
+import os
+import select
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from poolq_shared.errors import NetworkNotRead, OutOfBounds
+from poolq_shared.host import threads
+from poolq_shared.host.cores import usable_cores
+from poolq_shared.storage.interface import Bytes, Range, Tree, Version, changed
+from poolq_shared.storage.locations import is_allowed
+from poolq_shared.storage.paths import open_without_waiting, real_path, sync, write_whole
+
+# How long a named pipe may take to get a writer.
+_PIPE_SECONDS = 2
+# A disk takes this many syncs in one go.
+SYNC_THREADS = 16
+
+
+class MappableFile(io.FileIO):
+    """A file whose large boxes may be memory maps."""
+
+
+class Files:
+    threads = SYNC_THREADS
+    real = staticmethod(real_path)
+    is_file = staticmethod(os.path.isfile)
+
+    def version(self, place: Path | str) -> Version:
+        return version_of(place)
+
+    def open(
+        self, place: Path | str, version: Version | None, within: Sequence[str] | None, mapped: bool
+    ) -> BinaryIO | Tree:
+        try:
+            file = (MappableFile if mapped else io.FileIO)(place, opener=open_without_waiting)
+        except IsADirectoryError:
+            return FileTree(Path(place), within, version)
+        except FileNotFoundError:
+            if version is None:
+                raise
+            raise changed(place) from None
+        status = os.fstat(file.fileno())
+        if version is not None and not version.matches(_version_in(status)):
+            file.close()
+            raise changed(place)
+        return _drain(file) if stat.S_ISFIFO(status.st_mode) else file
+
+    def read(self, place: Path) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return place.read_bytes()
+        return None
+
+    def children(self, place: Path) -> list[Path]:
+        return list(place.iterdir()) if os.path.isdir(place) else []
+
+    def glob(self, pattern: Path) -> list[Path]:
+        if os.path.lexists(pattern):
+            return [pattern]
+        return [Path(name) for name in glob.glob(str(pattern), recursive=True)]  # noqa: PTH207
+
+
+class FileTree(Tree):
+    """It vouches for each read of a folder with a `version`, without looking at all of it.
+
+    An edit shows in the folder's version for good. But a mount that drops out, or a parent that
+    is moved, can come back with no trace. Tiles that were read meanwhile would be kept as good.
+    """
+
+    root: Path
+
+    def __init__(
+        self, root: Path, within: Sequence[str] | None = None, version: Version | None = None
+    ) -> None:
+        self.root, self._within, self._version = root.absolute(), within, version
+        self.threads = usable_cores()
+        self._trusted: set[tuple[int, int, int]] = set()
+        self._listed: set[str] = set()
+        self._unsynced: set[Path] = set()
+
+    def locate(self, key: str) -> Path:
+        path = cast(Path, super().locate(key))
+        if self._within is not None and not is_allowed(real_path(path), self._within):
+            raise OutOfBounds(f"{key or 'it'} leads outside the folders that the worker may open")
+        return path
+
+    def read(self, key: str, part: Range | None = None) -> bytes | None:
+        path = self.locate(key)
+        try:
+            file = open(path, "rb", 0, opener=open_without_waiting)  # noqa: SIM115
+        except (FileNotFoundError, NotADirectoryError):
+            self._check_root()
+            self._check_gap(path)
+            return None
+        with file:
+            size = os.fstat(file.fileno()).st_size
+            start, stop = part or (0, 0)
+            start, stop = start + size if start < 0 else start, stop or size
+            if not 0 <= start < stop <= size:
+                raise NetworkNotRead(f"{key} is truncated")
+            data = os.pread(file.fileno(), stop - start, start)
+        self._check_root()
+        return data
+
+    def folders(self, key: str) -> list[str]:
+        if (real := real_path(self.locate(key))) in self._listed:
+            return []
+        self._listed.add(real)
+        return sorted(child.name for child in Path(real).iterdir() if child.is_dir())
+
+    def write(self, key: str, data: Bytes) -> None:
+        path = self.locate(key)
+        if path.parent not in self._unsynced:
+            for parent in reversed(Path(key).parents[:-1]):
+                (self.root / parent).mkdir(exist_ok=True)  # Never the root, if that has gone.
+            self._unsynced.update(self.root / parent for parent in Path(key).parents)
+        write_whole(path, data)
+        self._unsynced.add(path)
+
+    def flush(self) -> None:
+        paths, self._unsynced = self._unsynced, set()
+        threads.each(sync, paths, SYNC_THREADS)
+
+    def _check_root(self) -> None:
+        try:
+            status = self.root.stat()
+        except OSError:
+            if self._version is None:
+                raise
+            raise changed(self.root) from None
+        if self._version is not None and status.st_ino != self._version.inode:
+            _check_version(self.root, self._version, status.st_ino, status.st_ctime_ns)
+
+    def _check_gap(self, path: Path) -> None:
+        """Raises unless the folder lacked this file from the start."""
+        above = next(each for each in (path, *path.parents) if os.path.lexists(each))
+        if not above.exists():
+            raise NetworkNotRead(f"{above} is a link to something that is missing")
+        status = above.stat()
+        identity = status.st_dev, status.st_ino, status.st_ctime_ns
+        if self._version is not None and identity not in self._trusted:
+            # A mount that has gone leaves an empty folder.
+            if status.st_ctime_ns > self._version.touched_ns or not any(above.iterdir()):
+                _check_version.__wrapped__(self.root, self._version)
+            self._trusted.add(identity)
+
+
+def version_of(path: str | os.PathLike[str]) -> Version:
+    root = os.stat(path)
+    if not stat.S_ISDIR(root.st_mode):
+        return _version_in(root)
+    size, modified, touched = 0, 0, root.st_ctime_ns
+    folders, seen = [os.fspath(path)], {(root.st_dev, root.st_ino)}
+    while folders:
+        with os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                status = entry.stat()
+                touched = max(touched, status.st_ctime_ns)
+                if not stat.S_ISDIR(status.st_mode):
+                    size, modified = size + status.st_size, max(modified, status.st_mtime_ns)
+                elif (identity := (status.st_dev, status.st_ino)) not in seen:  # Links can loop.
+                    seen.add(identity)
+                    folders.append(entry.path)
+    return Version(size, modified, touched, root.st_ino)
+
+
+def _version_in(status: os.stat_result) -> Version:
+    return Version(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+@lru_cache(maxsize=256)
+def _check_version(root: Path, version: Version, *identity: int) -> None:
+    """A copy of the folder on another host is walked only once for each `identity`."""
+    with suppress(OSError):
+        if version.matches(version_of(root)):
+            return
+    raise changed(root)
+
+
+def _drain(pipe: io.FileIO) -> BinaryIO:
+    with pipe:
+        select.select([pipe], [], [], _PIPE_SECONDS)
+        os.set_blocking(pipe.fileno(), True)
+        if not (data := pipe.read()):
+            raise NetworkNotRead("it is a pipe that nothing writes to, and no file")
+    return io.BytesIO(data)
