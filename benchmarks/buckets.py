@@ -28,10 +28,9 @@ import poolq
 from benchmarks.peers import plain_numpy
 from benchmarks.race import check
 from benchmarks.tables import print_header, print_row
-from poolq_shared.formats import npy
 from poolq_shared.host.cores import usable_cores
 from tests import s3
-from tests.marks import from_npy
+from tests.marks import from_npy, npy
 from tests.processes import Fleet
 from tests.proxy import Proxy
 
@@ -43,7 +42,7 @@ CODECS = [
     {"name": "bytes", "configuration": {"endian": "little"}},
     {"name": "blosc", "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "shuffle"}},
 ]
-_ROUNDS = 5
+_ROUNDS = 3
 _RANDOM = np.random.default_rng()
 
 
@@ -66,6 +65,7 @@ Elsewhere.register("Proxy", CountingProxy)
 
 def open_zarr(endpoint: str, key: str, shape=None, requests: int = 32) -> ts.TensorStore:
     kvstore = {"driver": "s3", "bucket": s3.BUCKET, "path": f"{key}/", "endpoint": endpoint}
+    kvstore["use_conditional_write"] = True  # Its other way never ends on SeaweedFS.
     kvstore |= {"aws_region": "us-east-1", "aws_credentials": {"type": "environment"}}
     spec = {
         "driver": "zarr3",

@@ -34,8 +34,9 @@ class Proxy:
             while True:
                 head = await reader.readuntil(b"\r\n\r\n")
                 method, path, _ = head.decode().split(" ", 2)
-                length = re.search(rb"(?i)\ncontent-length: *(\d+)", head)
-                body = await reader.readexactly(int(length[1])) if length else b""
+                head, expects = re.subn(rb"(?i)\r\nexpect: *100-continue", b"", head)
+                writer.write(b"HTTP/1.1 100 Continue\r\n\r\n" * expects)
+                body = await _body(head, reader)
                 self.requests.append((method, path))
                 fault = self.rule(method, path)
                 await asyncio.sleep(self.delay)
@@ -72,3 +73,15 @@ class Proxy:
                 if cut:
                     break
         writer.close()
+
+
+async def _body(head, reader):
+    if not re.search(rb"(?i)\ntransfer-encoding: *chunked", head):
+        length = re.search(rb"(?i)\ncontent-length: *(\d+)", head)
+        return await reader.readexactly(int(length[1])) if length else b""
+    parts, size = [], 1
+    while size:
+        line = await reader.readline()
+        size = int(line, 16)
+        parts += line, await reader.readexactly(size + 2)
+    return b"".join(parts)

@@ -65,8 +65,7 @@ def _run(job: PreparedJob, target: Target, stack: Stack | None) -> list[Stage]:
         with records.unless_done(target):
             assembly = DiskAssembly.begin(target, job.blueprint())
             stages = run_rounds(assembly, source, pool) or []
-            job.check_unchanged()
-            assembly.publish()
+            assembly.publish(job.check_unchanged)
     else:
         arrays, stages = run_tile(job.plans[0], whole_tile(job.plans[0]), source, pool)
         job.check_unchanged()

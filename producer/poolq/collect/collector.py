@@ -228,7 +228,8 @@ class Collector(OutcomeReader):
             self.server, tiling.batch, assembly=assembly or assembly_for(tiling.blueprint, None)
         )
         tiles.collect_finished()
-        assembled = tiles._assembly
+        # Another handle may have put some of its tiles.
+        assembled = DiskAssembly.find(on_disk) if on_disk else tiles._assembly
         assert isinstance(assembled, MemoryAssembly | DiskAssembly)
         if assembled.pending(1):
             return tiles.tile_error or _tiles_gone()

@@ -3,12 +3,13 @@
 import math
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import zarr
+import zarr.buffer
 from zarr.codecs import BloscCodec
 
 from poolq_shared.arrays.boxes import Box, Shape, count, shape_of, slices
@@ -39,10 +40,7 @@ _ORDER = "poolq_axis_order"
 def open_folder(folder: Tree, key: str | None) -> Source:
     name, metadata = zarr_tree.find(folder, key)
     folder.locate(name)  # zarr would quietly make an absolute path relative.
-    try:
-        array = zarr.open_array(ZarrStore(folder), path=name, mode="r")
-    except FileNotFoundError as error:
-        raise NetworkNotRead(f"the array {name} is missing") from error
+    array = _array_at(folder, name)
     described = array.metadata.to_dict()
     if any("pickle" in codec for codec in _codec_names(described)):
         raise pickled()
@@ -57,29 +55,47 @@ def open_folder(folder: Tree, key: str | None) -> Source:
         raise NetworkNotRead(f"its metadata is damaged: it states chunks of {array.chunks}")
     chunks = fitted(array.chunks, array.shape)
     size = math.prod(array.chunks) * array.dtype.itemsize
-    return Source(array.shape, array.dtype, _reader(folder, array), metadata, chunks, size)
+    return Source(array.shape, array.dtype, _reader(folder, name, array), metadata, chunks, size)
 
 
-def _chunks_of(folder: Tree, array: "zarr.Array[Any]") -> zarr_chunks.Chunks | None:
+def _array_at(folder: Tree, name: str) -> "zarr.Array[Any]":
+    """The array's description, with no chunks behind it."""
+    for names in (["zarr.json"], [".zarray", ".zattrs"]):
+        first = folder.read(posixpath.join(name, names[0]))
+        if first is not None:
+            rest = (folder.read(posixpath.join(name, each)) or b"{}" for each in names[1:])
+            return _parse(tuple(zip(names, map(bytes, (first, *rest)), strict=True)))
+    raise NetworkNotRead(f"the array {name} is missing")
+
+
+@lru_cache(maxsize=64)
+def _parse(documents: tuple[tuple[str, bytes], ...]) -> "zarr.Array[Any]":
+    """Each tile opens its arrays anew, and zarr takes milliseconds over each."""
+    buffer = zarr.buffer.default_buffer_prototype().buffer
+    return zarr.open_array({name: buffer.from_bytes(text) for name, text in documents}, mode="r")
+
+
+def _chunks_of(folder: Tree, name: str, array: "zarr.Array[Any]") -> zarr_chunks.Chunks | None:
     """None for an encoding that only zarr itself reads."""
     if (encoding := zarr_chunks.encoding_of(array.metadata.to_dict(), array.dtype)) is None:
         return None
 
     def key_of(position: tuple[int, ...]) -> str:
-        return posixpath.join(array.path, array.metadata.encode_chunk_key(position))
+        return posixpath.join(name, array.metadata.encode_chunk_key(position))
 
     fill, files = 0 if array.fill_value is None else array.fill_value, array.shards or array.chunks
     return zarr_chunks.Chunks(folder, key_of, encoding, array.shape, array.chunks, files, fill)
 
 
-def _reader(folder: Tree, array: "zarr.Array[Any]") -> Callable[[Box], Array]:
+def _reader(folder: Tree, name: str, array: "zarr.Array[Any]") -> Callable[[Box], Array]:
     read: Callable[[Box], Array]
-    if chunks := _chunks_of(folder, array):
+    if chunks := _chunks_of(folder, name, array):
         read = chunks.read
     else:
         files = array.shards or array.chunks
         size = math.prod(files) * array.dtype.itemsize + 32 * count(files, array.chunks)
-        cast(ZarrStore, array.store).file_bytes = size
+        store = ZarrStore(folder, size)
+        array = zarr.open_array(store, path=name, mode="r", zarr_format=array.metadata.zarr_format)
         read = partial(
             in_parts,
             lambda box: np.asarray(array[slices(box)], array.dtype),
@@ -137,8 +153,11 @@ def open_writable(folder: Tree, number: int) -> WritableArray:
     name = next((name for name in names if folder.read(posixpath.join(name, "zarr.json"))), None)
     if name is None:
         raise FileNotFoundError(f"{folder.root} has no array {number}")
-    array = zarr.open_array(ZarrStore(folder), path=name, mode="r", zarr_format=3)
-    chunks, order = _chunks_of(folder, array), cast(Any, array.attrs.get(_ORDER, range(array.ndim)))
+    array = _array_at(folder, name)
+    chunks, order = (
+        _chunks_of(folder, name, array),
+        cast(Any, array.attrs.get(_ORDER, range(array.ndim))),
+    )
     assert chunks is not None
     return _Writable(chunks, tuple(order))
 

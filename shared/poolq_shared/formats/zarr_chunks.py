@@ -5,6 +5,7 @@ zarr's own pipeline takes several times as long, and inflates a chunk to any siz
 
 import gzip
 import math
+import queue
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ from poolq_shared.arrays.boxes import Box, Shape, cells, overlap, shape_of, slic
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.host import threads
+from poolq_shared.host.cores import usable_cores
 from poolq_shared.storage.interface import Bytes, Tree
 
 _ABSENT = 2**64 - 1  # A shard's offset for a chunk that it leaves out.
@@ -79,12 +81,22 @@ class Chunks(NamedTuple):
     def read(self, box: Box) -> Array:
         out = np.empty(shape_of(box), self.encoding.dtype.newbyteorder("="))
 
+        # Many threads may wait for a store, but few decode, each into memory that is in cache.
+        scratches: queue.SimpleQueue[Array] = queue.SimpleQueue()
+        for _ in range(max(1, min(self._threads, usable_cores()))):
+            scratches.put(np.empty(math.prod(self.chunks) * out.itemsize, np.uint8))
+
         def read_chunk(place: tuple[Box, str, tuple[int, int] | None]) -> None:
             covered, key, part = place
             data = None if part and part[0] == _ABSENT else self.folder.read(key, part)
-            shared = overlap(covered, box)
-            values = self.fill if data is None else self._decode(key, data)[slices(shared, covered)]
-            out[slices(shared, box)] = values
+            shared, scratch = overlap(covered, box), scratches.get()
+            try:
+                chunk = None if data is None else self._decode(key, data, scratch)
+                out[slices(shared, box)] = (
+                    self.fill if chunk is None else chunk[slices(shared, covered)]
+                )
+            finally:
+                scratches.put(scratch)
 
         threads.each(read_chunk, self._places(box), self._threads)
         return out
@@ -175,11 +187,11 @@ class Chunks(NamedTuple):
             return np.broadcast_to(np.uint64(_ABSENT), shape)
         return np.frombuffer(_checked(key, data), "<u8").reshape(shape)
 
-    def _decode(self, key: str, data: Bytes) -> Array:
-        size = math.prod(self.chunks) * self.encoding.dtype.itemsize
+    def _decode(self, key: str, data: Bytes, scratch: Array) -> Array:
+        size = len(scratch)
         decode = _DECODERS[self.encoding.compressor]
         try:
-            decoded = decode(_checked(key, data) if self.encoding.checksum else data, size)
+            decoded = decode(_checked(key, data) if self.encoding.checksum else data, scratch)
             return np.frombuffer(decoded, self.encoding.dtype).reshape(self.chunks)
         except (ValueError, RuntimeError, zlib.error) as error:
             raise NetworkNotRead(
@@ -206,34 +218,38 @@ def _with_checksum(data: bytes) -> bytes:
     return data + int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def _to_blosc(array: Array, settings: dict[str, Any]) -> Any:
-    shuffle = _SHUFFLES.get(settings["shuffle"], settings["shuffle"])
-    return numcodecs.Blosc(
-        settings["cname"], settings["clevel"], shuffle, settings.get("blocksize", 0)
-    ).encode(array)
+def _to_blosc(array: Any, settings: dict[str, Any]) -> Any:
+    return imagecodecs.blosc_encode(
+        array,
+        settings["clevel"],
+        compressor=settings["cname"],
+        shuffle=_SHUFFLES.get(settings["shuffle"], settings["shuffle"]),
+        blocksize=settings.get("blocksize", 0),
+        numthreads=1,
+    )
 
 
-def _blosc(data: Bytes, size: int) -> Any:
+def _blosc(data: Any, out: Any) -> Any:
     decoded, _, stored = struct.unpack_from("<4x3I", data) if len(data) >= 16 else (0, 0, 0)
-    if decoded != size or stored > len(data):  # The library trusts its header.
+    if decoded != len(out) or stored > len(data):  # The library trusts its header.
         raise ValueError(f"it states {decoded:,}, in {stored:,} of its {len(data):,}")
-    return numcodecs.Blosc().decode(data, np.empty(size, np.uint8))
+    return imagecodecs.blosc2_decode(data, out=out, numthreads=1)  # It reads the first Blosc too.
 
 
-def _zstd(data: Any, size: int) -> Any:
-    return imagecodecs.zstd_decode(data, out=size)
+def _zstd(data: Any, out: Any) -> Any:
+    return imagecodecs.zstd_decode(data, out=out)
 
 
-def _inflate(data: Bytes, size: int) -> bytes:
+def _inflate(data: Bytes, out: Array) -> bytes:
     stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # With gzip's header, or zlib's.
-    decoded = stream.decompress(data, size + 1)
+    decoded = stream.decompress(data, len(out) + 1)
     if not stream.eof:
         raise ValueError("it is cut short, or goes on")
     return decoded
 
 
-_DECODERS: dict[str, Callable[[Bytes, int], Any]] = {
-    "": lambda data, size: data,
+_DECODERS: dict[str, Callable[[Bytes, Array], Any]] = {
+    "": lambda data, out: data,
     "blosc": _blosc,
     "zstd": _zstd,
     "gzip": _inflate,

@@ -4,7 +4,6 @@ zarr's own stores follow any link, and read a folder that has gone as zeros.
 """
 
 import asyncio
-import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -20,10 +19,11 @@ _Requests = Iterable[tuple[str, ByteRequest | None]]
 class ZarrStore(Store):
     supports_writes = supports_deletes = supports_listing = False
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, file_bytes: int) -> None:
+        """`file_bytes` is what one of the array's files holds when it is decoded."""
         super().__init__(read_only=True)
         self._tree = tree
-        self.file_bytes = sys.maxsize  # What one of its files holds when it is decoded.
+        self._file_bytes = file_bytes
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -32,7 +32,7 @@ class ZarrStore(Store):
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
         data = await asyncio.to_thread(self._tree.read, key, _range_of(byte_range))
-        require_fit(len(data or b""), self.file_bytes)
+        require_fit(len(data or b""), self._file_bytes)
         return None if data is None else prototype.buffer.from_bytes(data)
 
     async def get_partial_values(

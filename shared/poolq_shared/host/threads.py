@@ -4,9 +4,10 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import islice, pairwise
 from operator import or_
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -18,7 +19,10 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count() or 1, thread_name_prefix="poolq")
 
 
+_spare: list[SimpleQueue[Callable[[], None]]] = []
+
 # A child has none of its parent's threads.
+os.register_at_fork(after_in_child=_spare.clear)
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
@@ -36,7 +40,7 @@ def split(work: Callable[[int, int], int], total: int, parts: int) -> int:
 def each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
     """Calls `work` on every item, on up to `threads` threads. The first error stops them all."""
     rest, lock, errors = iter(items), threading.Lock(), list[BaseException]()
-    first = list(islice(rest, max(threads, 1)))
+    first, ended = list(islice(rest, max(threads, 1))), SimpleQueue[None]()
 
     def run(item: Any) -> None:
         try:
@@ -46,16 +50,32 @@ def each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
                     item = next(rest, rest)
         except BaseException as error:
             errors.append(error)
+        ended.put(None)
 
-    others = [threading.Thread(target=run, args=(item,), daemon=True) for item in first[1:]]
-    for thread in others:
-        thread.start()
+    for item in first[1:]:
+        _on_a_spare_thread(partial(run, item))
     for item in first[:1]:
         run(item)
-    for thread in others:
-        thread.join()
+    for _ in first:
+        if not any(isinstance(error, KeyboardInterrupt) for error in errors):
+            ended.get()
     if errors:
         raise errors[0]
+
+
+def _on_a_spare_thread(call: Callable[[], None]) -> None:
+    """An executor's threads would hold up an exit for as long as a store is down."""
+
+    def serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
+        while True:
+            inbox.get()()
+            _spare.append(inbox)
+
+    try:
+        inbox = _spare.pop()
+    except IndexError:
+        threading.Thread(target=serve, args=[inbox := SimpleQueue()], daemon=True).start()
+    inbox.put(call)
 
 
 def gather(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
@@ -63,3 +83,8 @@ def gather(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     results: dict[int, R] = {}
     each(lambda at: results.update({at: work(items[at])}), range(len(items)), threads)
     return [results[at] for at in range(len(items))]
+
+
+def together(*calls: Callable[[], Any]) -> list[Any]:
+    """The results of calls that mostly wait."""
+    return gather(lambda call: call(), calls, len(calls))

@@ -10,9 +10,9 @@ import secrets
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -27,6 +27,7 @@ from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import OutOfBounds, ParameterMismatch, PoolqError, Unsupported
 from poolq_shared.formats.interface import Source
 from poolq_shared.formats.metadata import AxisScale, Metadata, pooled_metadata
+from poolq_shared.host import threads
 from poolq_shared.host.memory import LEAST_MEMORY, request_memory
 from poolq_shared.jobs.arguments import Arguments, extras_of, is_file
 from poolq_shared.limits import (
@@ -42,7 +43,7 @@ from poolq_shared.outputs.target import Target, stored_path
 from poolq_shared.pooling.plan import Plan, plan_for
 from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
 from poolq_shared.storage import check_unchanged, real_of, remote_store, store_of
-from poolq_shared.storage.interface import OBJECT, UNLISTED, UNVERSIONED, Version
+from poolq_shared.storage.interface import OBJECT, UNLISTED, UNVERSIONED, Version, require_free
 from poolq_shared.storage.locations import Location, Url, private
 from poolq_shared.tiling.blueprint import Blueprint, for_pyramid, make_blueprint, plans_of
 from poolq_shared.tiling.sizing import TILE_BYTES, fits, untiled_bytes
@@ -185,11 +186,14 @@ def prepare(
     """Raises whatever the input's shape and dtype, or the output's name, rule out."""
     x, out = arguments.x, arguments.own_file
     name = os.fsdecode(x) if isinstance(x, str | os.PathLike) else x if isinstance(x, Url) else None
-    file = None if name is None else find(name)
+    if isinstance(name, Url) and isinstance(out, Url) and out.known is None and check_output:
+        file, there = threads.together(partial(find, name), partial(records.existing, out))
+    else:
+        file, there = None if name is None else find(name), _NOT_ASKED
     with _open(arguments, name, file) as source:
         try:
             job, real_out = plan_job(arguments, config, source, file), real_of(out) if out else ""
-            found = check_output and _check_output(job, real_out)
+            found = check_output and _check_output(job, real_out, there)
         except (PoolqError, OSError) as error:
             if not is_file(x):
                 raise
@@ -282,7 +286,7 @@ def _check_chunks(source: Source, file: File | None) -> None:
         )
 
 
-def _check_output(job: PreparedJob, real_out: str) -> str | None:
+def _check_output(job: PreparedJob, real_out: str, there: Any) -> str | None:
     """Returns the recipe of what is there."""
     check_format(job)
     if (out := job.arguments.own_file) is None:
@@ -291,7 +295,9 @@ def _check_output(job: PreparedJob, real_out: str) -> str | None:
         one, other = f"{job.file.real or job.file.place}/", f"{real_out}/"
         if one.startswith(other) or other.startswith(one):
             raise ParameterMismatch(f"the output {out} is the input itself; choose another")
-    return records.check_free(out, overwrite=job.arguments.overwrite)
+    found = records.existing(out) if there is _NOT_ASKED else there
+    require_free(out, found, job.arguments.overwrite)
+    return found.recipe if found else None
 
 
 def check_format(job: PreparedJob) -> None:
@@ -355,5 +361,5 @@ def recipe_of(
 
 
 _described = lru_cache(maxsize=256)(pooling_to_dict)
-_NO_METADATA = Metadata()
+_NO_METADATA, _NOT_ASKED = Metadata(), object()
 _own_memory = cache(lambda: request_memory(CPU, 1))

@@ -5,14 +5,16 @@ So any worker can carry the job on, and so can a later run of the same command.
 
 import io
 import socket
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, cast
 
 import msgspec
 import numpy as np
 
+from poolq_shared import formats
 from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import NotFound
@@ -24,6 +26,7 @@ from poolq_shared.outputs.partial_output import PartialOutput
 from poolq_shared.outputs.target import Target
 from poolq_shared.storage import outputs_of, store_of
 from poolq_shared.storage.interface import Work
+from poolq_shared.storage.locations import Url
 from poolq_shared.tiling.assembly import Assembly
 from poolq_shared.tiling.blueprint import Blueprint, Step
 from poolq_shared.tiling.merging import Partial
@@ -65,21 +68,26 @@ class DiskAssembly(Assembly):
             )
 
         with records.writing(target.file):
-            if work := outputs.find_work(target.file, target.recipe):
-                if audit:
-                    work.audit()
-                with suppress(msgspec.DecodeError):
-                    return cls(target, work)
-                work.discard()
-            encoded = msgspec.msgpack.encode(blueprint)
-            return cls(
-                target,
-                outputs.begin_work(target.file, target.recipe, target.overwrite, encoded, create),
-            )
+            begin = partial(outputs.begin_work, target.file, target.recipe, target.overwrite)
+            work = begin(encoded := msgspec.msgpack.encode(blueprint), create)
+            if audit:
+                work.audit()
+            with suppress(msgspec.DecodeError):
+                return cls(target, work)
+            work.discard()
+            return cls(target, begin(encoded, create))
 
-    def publish(self) -> None:
-        """Makes the complete work the output."""
+    def twin(self) -> "DiskAssembly":
+        """The same, for a tile on another thread."""
+        return DiskAssembly(self._target, self.work.twin())
+
+    def publish(self, check: Callable[[], None] = lambda: None) -> None:
+        """Makes the complete work the output, unless `check` raises."""
         with records.unless_done(self._target), records.writing(self._target.file):
+            if isinstance(self.work.folder, Url) and formats.is_zarr(self._target.file):
+                cast(Any, self.work).commit(check)  # Its chunks are in place already.
+                return
+            check()
             self._partial_output.publish(self._specs)
         self.work.discard()
 

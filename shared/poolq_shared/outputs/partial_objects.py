@@ -39,10 +39,9 @@ class PartialObjects:
         )
 
     def publish(self, specs: Sequence[ArraySpec]) -> None:
+        """Makes one object of the parts."""
         target = self._target
-        if self._format.is_folder:
-            self._work.commit()
-        elif self._format is catalog.NPY:
+        if self._format is catalog.NPY:
             header = npy.header_of(specs[0].shape, specs[0].dtype)
 
             def content() -> Iterator[Bytes]:

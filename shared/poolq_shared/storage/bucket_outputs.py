@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from datetime import UTC, datetime
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,7 +20,7 @@ import msgspec
 
 from poolq_shared.errors import NotFound
 from poolq_shared.host import threads
-from poolq_shared.storage.buckets import NOTE, Buckets, Conflict, Missing, request, tags_of
+from poolq_shared.storage.buckets import NOTE, Buckets, Conflict, Missing, fetched, request
 from poolq_shared.storage.interface import Bytes, Existing, Range, finished_meanwhile, require_free
 from poolq_shared.storage.locations import ZARR_ROOTS, Url, private
 from poolq_shared.storage.remote import REQUESTS, Fetched, RemoteTree, digest_of
@@ -28,8 +29,8 @@ _FORMAT = 1
 # A larger object goes up in parts, which takes no condition.
 _LARGEST_PUT = 2**26
 _MOST_PARTS = 9000
-# How long a run waits for another of the same job to clear the old output away.
-_CLEARING_SECONDS = 15
+# How long a run waits for another of the same job to clear an old output, or to upload a small one.
+_WAIT_SECONDS = 10
 
 _buckets = Buckets()
 
@@ -47,78 +48,116 @@ class _Claim(msgspec.Struct):
 class BucketWork(RemoteTree):
     """As a `Tree`, it is the Zarr output. A tile's mark lists the chunks that it wrote."""
 
-    def __init__(self, place: Url, claim: _Claim) -> None:
+    def __init__(
+        self,
+        place: Url,
+        claim: _Claim,
+        listed: Iterable[Url] | None = None,
+        output: list[Url] | None = None,
+    ) -> None:
+        """`listed` and `output` are the objects of the work and of the output, if known."""
         super().__init__(_buckets, place)
         self._claim, self.blueprint = claim, claim.blueprint
         self.folder = _work(place) / claim.token
-        self._written: list[str] = []
+        self._written: list[Url] = []
         self._marked = 0
+        self._listed, self._output = listed, output
 
     def read(self, key: str, part: Range | None = None) -> Bytes | None:
         return self._claim.documents.get(key) if _is_document(key) else super().read(key, part)
 
     def write(self, key: str, data: Bytes) -> None:
         """A run that has lost its claim can replace nothing that the next has written."""
-        _replace(self.root / key, lambda: data, "", lambda found: self._require_claim())
-        self._written.append(key)
+        self._written.append(
+            _replace(self.root / key, lambda: data, "", lambda found: self._require_claim())
+        )
 
     def mark(self, name: str, data: bytes = b"") -> None:
-        keys, self._marked = self._written[self._marked :], len(self._written)
-        _put(self.folder / name, data or "\n".join(keys).encode())
+        urls, self._marked = self._written[self._marked :], len(self._written)
+        place = self.folder / name
+        found = _put(place, data or "".join(f"{self._key_of(url)}\n" for url in urls).encode())
+        if self._listed is not None:
+            self._marks.add(place.at(place.key, found))
 
     def marks(self, folder: str) -> list[str]:
-        return [each.name for each in _buckets.objects(self.folder / folder)]
+        """Those that others make after the first call are not seen."""
+        return [each.name for each in self._marks if each.parent.name == folder]
 
     def audit(self) -> None:
-        self._lose_marks()
+        if self._claim.documents and self._marks:
+            self._sort_out()
+
+    def twin(self) -> "BucketWork":
+        return BucketWork(self.root, self._claim)
 
     def discard(self) -> None:
-        _delete(_buckets.objects(self.folder))
-        if (found := _claim_of(self.root)) and found[0].token == self._claim.token:
-            _delete([_claim_place(self.root)])
+        own, found = threads.together(
+            lambda: _buckets.objects(self.folder), lambda: _claim_of(self.root)
+        )
+        is_held = found and found[0].token == self._claim.token
+        _delete([*own, _claim_place(self.root)] if is_held else own)
 
-    def commit(self) -> None:
-        """Makes a Zarr output whole."""
-        self._require_claim()
-        if (strays := self._lose_marks()) is None:
+    def commit(self, check: Callable[[], None] = lambda: None) -> None:
+        """Makes a Zarr output whole and ends the work, unless `check` raises."""
+        _, sorted_out = threads.together(check, partial(self._sort_out, is_complete=True))
+        if sorted_out is None:
             raise NotFound(f"some chunks of the unfinished {self.root} are gone; run it again")
+        chunks, strays = sorted_out
+        if strays or self._written or len(self._claim.documents) > 1:
+            self._require_claim()
         _delete(strays)
-        documents = dict(self._claim.documents)
+        documents, before = dict(self._claim.documents), len(self._written)
         root = next(name for name in ZARR_ROOTS if name in documents)
         last = documents.pop(root)
         threads.each(lambda item: self.write(*item), documents.items(), REQUESTS)
-        note = _note(self._claim.recipe, _contents(self.root, _buckets.objects(self.root)))
+        note = _note(self._claim.recipe, _contents(self.root, [*chunks, *self._written[before:]]))
         _replace(self.root / root, lambda: last, note, lambda found: self._require_claim())
-        try:
-            self._require_claim()
-        except NotFound:  # Another run has taken it over, or has finished the same output.
-            found, now = _buckets.get(self.root / root), _claim_of(self.root)
-            if now and found and found.note == note:
+        now, _ = threads.together(
+            lambda: _claim_of(self.root), lambda: _delete([*self._marks, self.folder / "batch"])
+        )
+        if now and now[0].recipe != self._claim.recipe:
+            if (found := _buckets.get(self.root / root)) and found.note == note:
                 _delete([self.root / root])
-            raise
+            self._require_claim()
+        if now and now[0].token == self._claim.token:
+            _delete([_claim_place(self.root)])
 
-    def _lose_marks(self) -> list[Url] | None:
-        """The objects that no tile wrote. None if some were lost, whose marks it then removes."""
-        if not self._claim.documents:
-            return []
-        marks = [
-            each for each in _buckets.objects(self.folder) if each.parent.name.startswith("done-")
-        ]
-        listed = threads.gather(_buckets.read, marks, REQUESTS)
-        present = {each.key[len(self.root.key) + 1 :]: each for each in _buckets.objects(self.root)}
-        wanted, lost = set(self._written), []
-        for mark, data in zip(marks, listed, strict=True):
+    def _key_of(self, url: Url) -> str:
+        return url.key[len(self.root.key) + 1 :]
+
+    @cached_property
+    def _marks(self) -> set[Url]:
+        self._listed = _buckets.objects(self.folder) if self._listed is None else self._listed
+        marks = (each for each in self._listed if each.parent.name.startswith("done-"))
+        return {each for each in marks if each.parent.parent == self.folder}
+
+    def _sort_out(self, is_complete: bool = False) -> tuple[list[Url], list[Url]] | None:
+        """The chunks that tiles wrote, and the strays. None if it took back marks for lost ones."""
+        marks = list(self._marks)
+        stated = sum(mark.known.version.size for mark in marks)
+        for objects in (None if self._written else self._output, None):
+            listed = _buckets.objects(self.root) if objects is None else objects
+            present = {self._key_of(each): each for each in listed if not _is_document(each.key)}
+            if is_complete and marks and stated == sum(len(key) + 1 for key in present):
+                return list(present.values()), []  # The lengths add up, so no mark need be read.
+            if objects is None:
+                break
+        lists = threads.gather(_buckets.read, marks, REQUESTS)
+        wanted, lost = set(map(self._key_of, self._written)), []
+        for mark, data in zip(marks, lists, strict=True):
             # The mark of a piece of a window holds its result instead.
             keys = bytes(data).decode().split() if data and data[:2] != b"PK" else []
             wanted.update(keys)
-            lost += [] if present.keys() >= set(keys) else [mark]
+            lost += [] if data is not None and present.keys() >= set(keys) else [mark]
         _delete(lost)
+        self._marks.difference_update(lost)
         if lost or not present.keys() >= wanted:
             return None
-        return [url for key, url in present.items() if key not in wanted and not _is_document(key)]
+        return [present.pop(key) for key in wanted], list(present.values())
 
     def _require_claim(self) -> None:
-        if (found := _claim_of(self.root)) is None or found[0].token != self._claim.token:
+        found = _settled_claim(self.root, self._claim)
+        if found is None or found[0].token != self._claim.token:
             raise NotFound(f"another run has taken over the unfinished {self.root}")
 
 
@@ -135,7 +174,10 @@ class BucketOutputs:
             if known is None or (known and known.note is None):
                 known = _buckets.get(place, (0, 1))
             return Existing(_recipe_in(known.note or "", "")) if known else None
-        if not (files := _buckets.objects(place)):
+        return self._existing_zarr(place, _buckets.objects(place))
+
+    def _existing_zarr(self, place: Url, files: list[Url]) -> Existing | None:
+        if not files:
             return None
         for each in files:
             if each.parent == place and each.name in ZARR_ROOTS and (root := _buckets.get(each)):
@@ -163,7 +205,6 @@ class BucketOutputs:
             REQUESTS,
         )
         work.commit()
-        work.discard()
 
     def upload(
         self,
@@ -192,7 +233,7 @@ class BucketOutputs:
         )
 
     def find_work(self, place: Url, recipe: str) -> BucketWork | None:
-        claim = found[0] if (found := _claim_of(place)) else None
+        claim = found[0] if (found := _settled_claim(place, _Claim(recipe, "", b"", {}))) else None
         is_usable = claim is not None and claim.recipe == recipe and claim.ready and claim.blueprint
         return BucketWork(place, claim) if claim and is_usable else None
 
@@ -213,28 +254,35 @@ class BucketOutputs:
         )
 
     def _claim(self, place: Url, claim: _Claim, overwrite: bool) -> BucketWork:
-        deadline, encode = time.monotonic() + _CLEARING_SECONDS, msgspec.msgpack.encode
+        encode = msgspec.msgpack.encode
         while True:
-            other, tags = _claim_of(place) or (None, "create")
+            held, listed, output = threads.together(
+                lambda: _settled_claim(place, claim),
+                lambda: _buckets.objects(_work(place)),
+                lambda: _few_objects(place) if claim.documents else None,
+            )
+            other, tags = held or (None, "create")
             if other is not None and other.token == claim.token:
                 break
             if (
-                other is not None
+                other
                 and other.recipe == claim.recipe
-                and other.documents == claim.documents
+                and other.ready
+                and other.blueprint
+                and claim.blueprint
             ):
-                if other.ready and bool(other.blueprint) == bool(claim.blueprint):
-                    return BucketWork(place, other)
-                if not other.ready and time.monotonic() < deadline:
-                    time.sleep(0.1)
-                    continue
-            if (found := self.existing(place)) and found.recipe == claim.recipe:
+                return BucketWork(place, other, listed, output)
+            found = self.existing(place) if output is None else self._existing_zarr(place, output)
+            if found and found.recipe == claim.recipe:
                 raise finished_meanwhile(place)
             require_free(place, found, overwrite)
+            claim.ready = not (other or found or listed)  # There is nothing to clear.
             with suppress(Conflict):
-                tags = _put(_claim_place(place), encode(claim), tags)
+                tags = _put(_claim_place(place), encode(claim), tags).tags
                 break
-        work = BucketWork(place, claim)
+        work = BucketWork(place, claim, [])
+        if claim.ready:
+            return work
         old = _buckets.objects(place) if claim.documents else []
         old += [each for each in _buckets.objects(_work(place)) if each.parent != _work(place)]
         if old:
@@ -268,8 +316,28 @@ def _claim_of(place: Url) -> tuple[_Claim, Any] | None:
         return _Claim("", "", b"", {}), found.tags
 
 
+def _settled_claim(place: Url, own: _Claim) -> tuple[_Claim, Any] | None:
+    """Waits while another run of the same job is in a step that it does alone."""
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while (found := _claim_of(place)) and time.monotonic() < deadline:
+        other = found[0]
+        if (
+            other.recipe != own.recipe
+            or other.token == own.token
+            or (other.ready and other.blueprint)
+        ):
+            break
+        time.sleep(0.1)
+    return found
+
+
 def _is_zarr(place: Url) -> bool:
     return place.suffix.lower() == ".zarr"
+
+
+def _few_objects(place: Url) -> list[Url] | None:
+    """What a folder holds, if one request tells it all."""
+    return found if len(found := _buckets.objects(place, None, 1000)) < 999 else None
 
 
 def _is_document(key: str) -> bool:
@@ -311,23 +379,23 @@ def _recipe_in(note: str, contents: str) -> str | None:
     return match[1] if match else None
 
 
-def _put(place: Url, data: Bytes, mode: Any = "overwrite", note: str = "") -> Any:
+def _put(place: Url, data: Bytes, mode: Any = "overwrite", note: str = "") -> Fetched:
     options = {"mode": mode, "attributes": {NOTE: note} if note else None, "use_multipart": False}
-    return tags_of(request(place, lambda client: client.put(place.key, data, **options)))
+    reply = request(place, lambda client: client.put(place.key, data, **options))
+    return fetched(place, reply | {"size": len(data), "last_modified": datetime.now(UTC)})
 
 
 def _replace(
     place: Url, content: Callable[[], Bytes], note: str, check: Callable[[Fetched | None], None]
-) -> None:
+) -> Url:
     """Puts an object. What is there already is replaced only in the version that passed `check`."""
     mode = "create"
     while True:
         with suppress(Conflict):
-            _put(place, content(), mode, note)
-            return
+            return place.at(place.key, _put(place, content(), mode, note))
         found = _buckets.get(place, (0, 1))
         if found is not None and note and found.note == note:
-            return
+            return place.at(place.key, found)
         check(found)
         mode = "create" if found is None else found.tags
 

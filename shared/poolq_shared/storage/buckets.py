@@ -17,7 +17,7 @@ from obstore import exceptions
 
 from poolq_shared.errors import GeneralError, NotFound, ParameterMismatch, Unsupported
 from poolq_shared.storage.interface import OBJECT, PREFIX, Range, Version
-from poolq_shared.storage.locations import Url
+from poolq_shared.storage.locations import ZARR_ROOTS, Url
 from poolq_shared.storage.remote import Fetched, Outage, RemoteStore, digest_of, patiently
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class Buckets(RemoteStore):
 
         def fetch(client: Any, options: dict[str, Any]) -> Fetched:
             reply = client.get(url.key, options=options)
-            found = _fetched(url, reply.meta)._replace(note=reply.attributes.get(NOTE, ""))
+            found = fetched(url, reply.meta)._replace(note=reply.attributes.get(NOTE, ""))
             return found if "head" in options else found._replace(data=memoryview(reply.bytes()))
 
         try:
@@ -97,8 +97,12 @@ class Buckets(RemoteStore):
         files = (_listed(place, meta) for meta in found["objects"] if meta["path"] != place.key)
         return sorted([*files, *map(place.at, found["common_prefixes"])])
 
-    def folder_version(self, url: Url) -> Version:
+    def folder_version(self, url: Url) -> Version | None:
+        if url.suffix.lower() != ".zarr" and not self.is_zarr(url):  # It could be a large listing.
+            return None
         files = sorted((each.key, each.known.version) for each in self.objects(url))
+        if not any(key.removeprefix(f"{url.key}/") in ZARR_ROOTS for key, _ in files):
+            return None
         size, latest = (
             sum(v.size for _, v in files),
             max((v.modified_ns for _, v in files), default=0),
@@ -202,16 +206,13 @@ def _client(url: Url) -> Any:
         return _clients[key]
 
 
-def _fetched(url: Url, meta: dict[str, Any]) -> Fetched:
+def fetched(url: Url, meta: dict[str, Any]) -> Fetched:
     # A listing may have finer times than a header, and ETags without their quotes.
     seconds, tag = int(meta["last_modified"].timestamp()), (meta["e_tag"] or "").strip('"')
     version = Version(meta["size"], seconds * 10**9, digest_of(tag), OBJECT)
-    return Fetched(b"", version, str(url), tags_of(meta))
+    tags = {name: meta[name] for name in ("e_tag", "version") if meta[name]}
+    return Fetched(b"", version, str(url), tags)
 
 
 def _listed(folder: Url, meta: dict[str, Any]) -> Url:
-    return folder.at(meta["path"], _fetched(folder.at(meta["path"]), meta))
-
-
-def tags_of(reply: dict[str, Any]) -> dict[str, str]:
-    return {name: reply[name] for name in ("e_tag", "version") if reply[name]}
+    return folder.at(meta["path"], fetched(folder.at(meta["path"]), meta))

@@ -56,6 +56,9 @@ class FileWork(NamedTuple):
     def audit(self) -> None:
         """The marks lie in one folder with the output, and go when that does."""
 
+    def twin(self) -> "FileWork":
+        return self
+
     def discard(self) -> None:
         remove(self.folder.parent)
 
@@ -109,6 +112,8 @@ class FileOutputs:
         blueprint: bytes,
         create: Callable[[Path], None],
     ) -> FileWork:
+        if found := self.find_work(place, recipe):
+            return found
         work, fresh = _private(place, "work"), _private(place, f"{secrets.token_hex(8)}.new")
         try:
             fresh.mkdir(parents=True)

@@ -122,6 +122,9 @@ class Work(Protocol):
     def audit(self) -> None:
         """Takes back the marks of tiles whose output has gone."""
 
+    def twin(self) -> "Work":
+        """The same work, for a tile on another thread."""
+
     def discard(self) -> None: ...
 
 
@@ -152,7 +155,10 @@ class Outputs(Protocol):
         blueprint: bytes,
         create: Callable[[Path], None],
     ) -> Work:
-        """Ends any work for another recipe. `create` makes the blank output in a folder."""
+        """Finds the work, or else begins it and ends any for another recipe.
+
+        `create` makes the blank output in a folder.
+        """
 
 
 def require_free(place: Location, found: Existing | None, overwrite: bool) -> None:

@@ -91,7 +91,8 @@ class RemoteStore(ABC):
         """None if it is missing. A range may reach beyond the end."""
 
     @abstractmethod
-    def folder_version(self, url: Url) -> Version: ...
+    def folder_version(self, url: Url) -> Version | None:
+        """None unless it is a Zarr folder."""
 
     @abstractmethod
     def children(self, place: Url) -> list[Url]: ...
@@ -109,9 +110,12 @@ class RemoteStore(ABC):
         is_named_zarr = place.known is None and place.name.lower().endswith(".zarr")
         if not is_named_zarr and (found := self.look(place, 0).known):
             return cast(Version, found.version)
-        if any(self.is_file(place / name) for name in ZARR_ROOTS):
-            return self.folder_version(place)
+        if version := self.folder_version(place):
+            return version
         raise NotFound(f"{place}: there is no such key, and no Zarr folder of that name")
+
+    def is_zarr(self, url: Url) -> bool:
+        return any(self.is_file(url / name) for name in ZARR_ROOTS)
 
     def real(self, place: Url) -> str:
         return str(place.known.real if place.known else place)

@@ -39,8 +39,8 @@ class Web(RemoteStore):
     def look(self, url: Url, size: int = HEAD_BYTES, within: Sequence[str] | None = None) -> Url:
         return super().look(url, max(size, HEAD_BYTES), within)
 
-    def folder_version(self, url: Url) -> Version:
-        return Version(MAX_FILE_BYTES, 0, 0, UNLISTED)
+    def folder_version(self, url: Url) -> Version | None:
+        return Version(MAX_FILE_BYTES, 0, 0, UNLISTED) if self.is_zarr(url) else None
 
     def children(self, place: Url) -> list[Url]:
         raise Unsupported(f"{place}: a web server lists nothing; name each file, or give --key")

@@ -29,6 +29,8 @@ _CHILD_ENVIRONMENT = {
     # glibc would return each request's buffers to the system, and fault them in again for the next.
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+    # Each of the threads that wait for a store would keep a heap of its own.
+    "MALLOC_ARENA_MAX": "1",
     # No pooling uses BLAS, whose idle threads would outnumber the cores.
     "OPENBLAS_NUM_THREADS": "1",
     # billiard's helper tidies up after a kill, as it is meant to, and would warn that it does.

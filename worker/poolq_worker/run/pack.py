@@ -31,7 +31,7 @@ from poolq_worker.run.files import (
     read_input,
     write_outputs,
 )
-from poolq_worker.run.tiles import exceeds_memory, run_in_tiles
+from poolq_worker.run.tiles import exceeds_memory, run_all_in_tiles, run_in_tiles
 from poolq_worker.run.work import Work
 
 # What another device might not meet.
@@ -88,7 +88,7 @@ class _Runner(NamedTuple):
         if specs and specs[0].stamp:
             specs = sorted(specs, key=lambda spec: spec.x.shape if spec.x else ())
         for stop, spec in enumerate(specs, 1):
-            size += spec.x.nbytes if spec.x and spec.stamp else 0
+            size += spec.x.nbytes if spec.x and spec.stamp and not spec.tile else 0
             if size >= most or stop == len(specs):
                 finished += self._run_group(specs[first:stop])
                 first, size = stop, 0
@@ -122,7 +122,7 @@ class _Runner(NamedTuple):
         load = watch.stage("load", " and ".join(sorted(routes))).shared_by(max(len(specs), 1))
         for jobs in alike.values():
             finished += self._run_alike(jobs, load)
-        finished += [run_in_tiles(work, spec, inputs, load) for spec, inputs in large]
+        finished += run_all_in_tiles(work, large, load)
         read = {spec.index: spec for spec in specs if _is_to_check(spec)}
         return [self._if_unchanged(job, read.get(job.result.index)) for job in finished]
 

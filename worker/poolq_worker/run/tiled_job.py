@@ -7,14 +7,17 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from poolq_shared.errors import NetworkNotRead, error_for
+from poolq_shared.host import threads
 from poolq_shared.jobs.run_tile import run_rounds
 from poolq_shared.ledger import batches, recording
 from poolq_shared.ledger.attempts import Finished, still_wanted
 from poolq_shared.ledger.connection import LedgerError
+from poolq_shared.ledger.fleet import live_workers
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.target import Target
@@ -24,11 +27,12 @@ from poolq_shared.tiling.tiles import Tile
 from poolq_shared.wire.messages import JobSpec, Result, Tiling
 from poolq_worker.run.faults import failed, fault_of
 from poolq_worker.run.files import check_source, check_target
-from poolq_worker.run.tiles import open_source
+from poolq_worker.run.tiles import is_remote, open_source
 from poolq_worker.run.work import Work
 
 # Tiles that are recorded in one round. Cancelling the job cancels them all in one script.
 _MOST_TILES = 2048
+_MOST_PACKED = 32
 _FULL_PAUSE = 0.2
 _READ_FILE = Stage("load", exec_type="file")
 
@@ -57,8 +61,7 @@ def _carry_on(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> Fini
     done = Result(spec.index, StatusCode.OK, target=target)
     stages: list[Stage] | None = []
     with records.unless_done(target):
-        if not records.is_current(target):
-            stages = _run_rounds(work, spec, tiling, target)
+        stages = _run_rounds(work, spec, tiling, target)
     return None if stages is None else Finished(done, (), stages)
 
 
@@ -68,9 +71,14 @@ def _run_rounds(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> li
         _stages_of_tiles(work, tiling)
     if count.finished < count.recorded:  # An earlier attempt died after handing them out.
         return None
-    if not count.recorded:
-        check_source(spec, work.allow)
-    assembly = DiskAssembly.begin(target, tiling.blueprint, audit=not count.recorded)
+    check = partial(check_source, spec, work.allow)
+    begin = partial(DiskAssembly.begin, target, tiling.blueprint, audit=not count.recorded)
+    if count.recorded and is_remote(spec):
+        assembly, _ = threads.together(begin, check)
+    else:
+        if isinstance(spec.place, Path):  # Is it shared with this host?
+            check()
+        assembly = begin()
 
     def hand_out(pending: list[Tile]) -> bool:
         if len(pending) > 1:
@@ -82,10 +90,9 @@ def _run_rounds(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> li
     )
     if stages is None:
         return None
-    check_source(spec, work.allow)
     watch = Stopwatch()
     if still_wanted(work.server, work.attempt):
-        assembly.publish()
+        assembly.publish(check if stages or not count.recorded else lambda: None)
     stages.append(watch.stage("store", "file"))
     return totals([*_stages_of_tiles(work, tiling), _READ_FILE, *stages])
 
@@ -104,20 +111,34 @@ def _stages_of_tiles(work: Work, tiling: Tiling) -> list[Stage]:
 def _hand_out(
     work: Work, spec: JobSpec, tiling: Tiling, first: int, pending: Sequence[Tile], left: int
 ) -> None:
-    for index, tile in enumerate(pending, first):
-        job = replace(spec, index=index, tiling=None, tile=tile)
+    jobs = [
+        replace(spec, index=index, tiling=None, tile=tile)
+        for index, tile in enumerate(pending, first)
+    ]
+    size = _pack_size(work, spec, len(jobs))
+    for at in range(0, len(jobs), size):
+        pack = jobs[at : at + size]
         new = recording.NewRequest(
             batch=tiling.batch,
-            first=index,
-            jobs=[job],
+            first=first + at,
+            jobs=pack,
             pooling=work.pooling,
             config=work.config,
             gate=tiling.gate,
             parent=work.attempt.request,
-            later=left - (index - first + 1),
+            later=left - at - len(pack),
         )
         # They hold no tensors, and only they can free the job's room: no budget applies.
         while recording.record(work.server, new, sys.maxsize, block=True):
             if not still_wanted(work.server, work.attempt):
                 return
             time.sleep(_FULL_PAUSE)
+
+
+def _pack_size(work: Work, spec: JobSpec, tiles: int) -> int:
+    """Tiles that wait for a store go several to a request, so that a slot overlaps their waits."""
+    if not is_remote(spec):
+        return 1
+    slots = sum(worker.slots for worker in live_workers(work.server)) or 1
+    waves = -(-tiles // (slots * _MOST_PACKED))
+    return -(-tiles // (slots * waves))

@@ -1,26 +1,33 @@
 """Runs one tile of a job, or a whole job that this worker has to cut for itself."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 from poolq_shared.arrays.dtypes import DTYPES
 from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.host import threads
 from poolq_shared.host.memory import LEAST_MEMORY
 from poolq_shared.jobs.run_tile import run_tile
 from poolq_shared.ledger.attempts import Finished
 from poolq_shared.limits import MAX_FILE_BYTES
 from poolq_shared.outputs.disk_assembly import DiskAssembly
+from poolq_shared.outputs.target import Target
 from poolq_shared.pooling.plan import Plan, plan
 from poolq_shared.profile import Stage, totals
 from poolq_shared.status import StatusCode
-from poolq_shared.tiling.sizing import fits, untiled_bytes
+from poolq_shared.storage.locations import Url
+from poolq_shared.tiling.sizing import TILE_BYTES, fits, untiled_bytes
 from poolq_shared.tiling.tiles import TileSource, source_of, source_of_tile, whole_tile
 from poolq_shared.wire.messages import JobSpec, Result
 from poolq_shared.wire.tensors import for_travel
 from poolq_worker.run.faults import failed, fault_of
 from poolq_worker.run.files import check_target, open_input
 from poolq_worker.run.work import Work
+
+# Enough for one to be pooled while the others read and write.
+_TILES_AT_ONCE = 4
 
 
 def exceeds_memory(work: Work, spec: JobSpec) -> bool:
@@ -31,11 +38,35 @@ def exceeds_memory(work: Work, spec: JobSpec) -> bool:
     return not fits(untiled_bytes(_plan(work, spec)), work.memory)
 
 
-def run_in_tiles(work: Work, spec: JobSpec, inputs: Inputs, load: Stage) -> Finished:
+def is_remote(spec: JobSpec) -> bool:
+    return isinstance(spec.place, Url) or (
+        spec.target is not None and isinstance(spec.target.file, Url)
+    )
+
+
+def run_all_in_tiles(
+    work: Work, jobs: Sequence[tuple[JobSpec, Inputs]], load: Stage
+) -> list[Finished]:
+    """Tiles that wait for a store run a few at once, and take turns at the engine."""
+    find = cache(DiskAssembly.find)
+    count, spec = 1, jobs[0][0] if jobs else None
+    if spec is not None and spec.tile is not None and is_remote(spec):
+        count = min(_TILES_AT_ONCE, max(1, work.memory // (4 * TILE_BYTES)))
+        work = work._replace(memory=work.memory // count, turn=threading.Lock())
+    return threads.gather(lambda job: run_in_tiles(work, *job, load, find), jobs, count)
+
+
+def run_in_tiles(
+    work: Work,
+    spec: JobSpec,
+    inputs: Inputs,
+    load: Stage,
+    find: Callable[[Target], DiskAssembly] = DiskAssembly.find,
+) -> Finished:
     try:
         if spec.tile is not None and spec.target is not None:
             check_target(spec.target, work.allow)
-            into = DiskAssembly.find(spec.target)
+            into = find(spec.target).twin()
             whole, source = into.steps[spec.tile.step].plan, partial(open_source, work, spec)
             _, stages = run_tile(whole, spec.tile, source, work.pool, into)
             return Finished(Result(spec.index, StatusCode.OK), (), totals([load, *stages]))

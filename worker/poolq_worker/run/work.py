@@ -1,8 +1,9 @@
 """Reads a claimed request, and settles how this worker will run it."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -35,13 +36,16 @@ class Work(NamedTuple):
     allow: Sequence[str]
     memory: int
     fetched: dict[int, Url]  # The jobs' objects that are here already.
+    turn: AbstractContextManager[Any] = nullcontext()  # Held while the engine works.
 
     @property
     def halve(self) -> bool:
         return may_halve(self.config, self.pooling)
 
     def pool(self, whole: Plan, tile: Tile, source: TileSource) -> Profiled:
-        return pool_tile(engine_for(self.device), self.tuning, whole, tile, source, self.memory)
+        return pool_tile(
+            engine_for(self.device), self.tuning, whole, tile, source, self.memory, self.turn
+        )
 
 
 def read_request(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,16 +25,24 @@ from poolq_worker.engine.tiles.pieces import pool_piece
 
 # If this little is out of memory, a smaller tile would be too.
 _SMALLEST_RETRY_BYTES = 2**16
+_ALONE = nullcontext()
 
 
 def pool_tile(
-    engine: Engine, tuning: Tuning, plan: Plan, tile: Tile, source: TileSource, memory: int
+    engine: Engine,
+    tuning: Tuning,
+    plan: Plan,
+    tile: Tile,
+    source: TileSource,
+    memory: int,
+    turn: AbstractContextManager[Any] = _ALONE,
 ) -> Profiled:
     """The tile's outputs, or the partial result of a piece.
 
-    It is cut further if it exceeds `memory`, or if the device runs out of memory.
+    It is cut further if it exceeds `memory`, or if the device runs out of memory. The engine is
+    called within `turn`, which lets threads that read at once share it.
     """
-    pooler = _Pooler(engine, tuning, plan, source)
+    pooler = _Pooler(engine, tuning, plan, source, turn)
     arrays = pooler.within(tile, memory)
     return Profiled(arrays, totals(pooler.stages))
 
@@ -44,6 +53,7 @@ class _Pooler:
     tuning: Tuning
     plan: Plan
     source: TileSource
+    turn: AbstractContextManager[Any]
     stages: list[Stage] = field(default_factory=list)
 
     def within(self, tile: Tile, memory: int) -> Sequence[Array]:
@@ -100,6 +110,7 @@ class _Pooler:
         return pool_forward(self._run, plan, tile.box, span, inputs)
 
     def _run(self, pooling: Pooling, inputs: Inputs) -> Sequence[Any]:
-        arrays, stages = self.engine.run(plan_for(pooling, *inputs), inputs, self.tuning)
+        with self.turn:
+            arrays, stages = self.engine.run(plan_for(pooling, *inputs), inputs, self.tuning)
         self.stages += stages
         return arrays
