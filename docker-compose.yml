@@ -3,12 +3,19 @@ name: poolq
 
 x-environment: &environment
   POOLQ_REDIS_URL: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD, in letters and digits}@redis:6379/0
+  # The `s3` profile's server, unless these are set.
+  AWS_ENDPOINT_URL: ${AWS_ENDPOINT_URL:-http://s3:8333}
+  AWS_REGION: ${AWS_REGION:-us-east-1}
+  AWS_ACCESS_KEY_ID: ${AWS_ACCESS_KEY_ID:-poolq}
+  AWS_SECRET_ACCESS_KEY: ${AWS_SECRET_ACCESS_KEY:-}
 
 x-service: &service
   build:
     context: .
     dockerfile: docker/Dockerfile
   environment: *environment
+  volumes:
+    - data:/home/poolq/data
   depends_on:
     redis:
       condition: service_healthy
@@ -61,7 +68,7 @@ services:
 
   worker:
     <<: *worker
-    command: [poolq, worker, -d, CPU]
+    command: [poolq, worker, -d, CPU, --allow, data, --allow, "${POOLQ_BUCKET:-s3://data}"]
 
   gpu-worker:
     <<: *worker
@@ -69,7 +76,7 @@ services:
     build:
       context: .
       dockerfile: docker/Dockerfile.gpu
-    command: [poolq, worker, -d, GPU.0]
+    command: [poolq, worker, -d, GPU.0, --allow, data, --allow, "${POOLQ_BUCKET:-s3://data}"]
     deploy:
       resources:
         reservations:
@@ -86,7 +93,43 @@ services:
     volumes:
       - ./examples:/home/poolq/examples:ro
       - outputs:/home/poolq/out
+      - data:/home/poolq/data
+
+  s3:
+    image: chrislusf/seaweedfs:4.18
+    profiles: [s3]
+    # Without a secret it would let anyone in. Only its S3 port listens beyond the container.
+    entrypoint: [sh, -c]
+    command:
+      - |
+        test -n "$$AWS_SECRET_ACCESS_KEY" || { echo "set AWS_SECRET_ACCESS_KEY" >&2; exit 1; }
+        exec weed server -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false \
+          -volume.max=0 -master.volumeSizeLimitMB=1024 -s3 -s3.port.iceberg=0 $$WEED_LISTEN
+    working_dir: /data
+    user: seaweed
+    environment:
+      AWS_ACCESS_KEY_ID: ${AWS_ACCESS_KEY_ID:-poolq}
+      AWS_SECRET_ACCESS_KEY: ${AWS_SECRET_ACCESS_KEY:-}
+      WEED_MASTER: 127.0.0.1:9333
+      WEED_LISTEN: -s3.ip.bind=0.0.0.0 -s3.port=8333
+    ports:
+      - 127.0.0.1:8333:8333
+    volumes:
+      - s3-data:/data
+    # It is healthy once it has the bucket `data`, which this also makes.
+    healthcheck:
+      test:
+        - CMD-SHELL
+        - |
+          ask() { echo "$$1" | timeout 5 weed shell -master=$$WEED_MASTER; }
+          ask s3.bucket.list | grep -qw data || { ask "s3.bucket.create -name data"; exit 1; }
+      interval: 5s
+      timeout: 12s
+      retries: 20
+    restart: unless-stopped
 
 volumes:
+  data:
+  s3-data:
   redis-data:
   outputs:

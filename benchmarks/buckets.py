@@ -42,7 +42,7 @@ CODECS = [
     {"name": "bytes", "configuration": {"endian": "little"}},
     {"name": "blosc", "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "shuffle"}},
 ]
-_ROUNDS = 3
+_ROUNDS = 7
 _RANDOM = np.random.default_rng()
 
 

@@ -31,6 +31,22 @@ def environment(endpoint):
     }
 
 
+def weed_ports():
+    names = ("master.port", "volume.port", "filer.port")
+    return {name: free_port() for name in (*names, *(f"{n}.grpc" for n in (*names, "s3.port")))}
+
+
+def weed_flags(ports, folder):
+    sockets = (f"-{part}.localSocket={folder}/{part}.sock" for part in ("filer", "s3"))
+    return [*(f"-{name}={port}" for name, port in ports.items()), *sockets]
+
+
+def remove_sockets(ports):
+    """SeaweedFS makes these in /tmp, wherever its folder is."""
+    for name, port in ports.items():
+        Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
+
+
 class S3:
     """It has the bucket `lab`. Anyone may read its bucket `open`, if it is SeaweedFS."""
 
@@ -70,9 +86,7 @@ class S3:
         ]
         self.program.start(["true"], log=folder / "log")  # The folder exists once it answers.
         (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-        ports = ("master.port", "volume.port", "filer.port")
-        ports = (*ports, *(f"{port}.grpc" for port in (*ports, "s3.port")))
-        self._ports = {name: free_port() for name in ports}
+        self._ports = weed_ports()
         return [
             *(WEED, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
             *(
@@ -82,8 +96,7 @@ class S3:
                 "-master.volumeSizeLimitMB=256",
             ),
             *("-s3", f"-s3.port={self.port}", "-s3.port.iceberg=0", f"-s3.config={folder}/s3.json"),
-            *(f"-{name}={port}" for name, port in self._ports.items()),
-            *(f"-{part}.localSocket={folder}/{part}.sock" for part in ("filer", "s3")),
+            *weed_flags(self._ports, folder),
         ]
 
     def _answers(self):
@@ -96,15 +109,13 @@ class S3:
                     self.raw.exceptions.BucketAlreadyOwnedByYou,
                 ):
                     self.raw.create_bucket(Bucket=bucket)
-            return self.raw.put_object(Bucket=BUCKET, Key="ready", Body=b"yes")
+            # SeaweedFS keeps a tiny object without a volume, which it takes seconds to make.
+            return self.raw.put_object(Bucket=BUCKET, Key="ready", Body=bytes(2**16))
         return None
 
     def close(self):
         self.program.close()
-        for name, port in self._ports.items():  # It makes these wherever its folder is.
-            Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(
-                missing_ok=True
-            )
+        remove_sockets(self._ports)
 
     def keys(self, prefix, bucket=BUCKET):
         pages = self.raw.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)

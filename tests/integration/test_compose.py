@@ -12,6 +12,7 @@ import redis
 import yaml
 from PIL import Image
 
+from tests import s3
 from tests.processes import ROOT, free_port, wait_until
 
 PASSWORD = "correct0horse"
@@ -21,27 +22,35 @@ def services():
     def interpolate(match):
         if match[0] == "$$":
             return "$"
-        return PASSWORD if match[1] == "REDIS_PASSWORD" else match[2]
+        return PASSWORD if match[1] in ("REDIS_PASSWORD", "AWS_SECRET_ACCESS_KEY") else match[2]
 
     text = (ROOT / "docker-compose.yml").read_text()
     return yaml.safe_load(re.sub(r"\$\$|\$\{(\w+):[-?]([^}]*)\}", interpolate, text))["services"]
 
 
 def test_the_services_pool_the_examples(tmp_path):
-    port, defined = free_port(), services()
+    port, s3_port, defined = free_port(), free_port(), services()
+    (tmp_path / "data").mkdir()
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "poolq").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m poolq "$@"\n')
     (tmp_path / "bin" / "poolq").chmod(0o755)
 
+    ports = s3.weed_ports()
+    listen = " ".join([f"-s3.ip.bind=127.0.0.1 -s3.port={s3_port}", *s3.weed_flags(ports, ".")])
+
     def options(name):
         """Only the address changes: the compose network's becomes a free port on loopback."""
         own = {
-            variable: value.replace("@redis:6379", f"@127.0.0.1:{port}")
+            variable: value.replace("@redis:6379", f"@127.0.0.1:{port}").replace(
+                "//s3:8333", f"//127.0.0.1:{s3_port}"
+            )
             for variable, value in defined[name]["environment"].items()
         }
         own |= {"REDIS_PORT": str(port), "REDIS_BIND": "127.0.0.1"}
-        path = f"{tmp_path / 'bin'}:{os.environ['PATH']}"
+        own["WEED_MASTER"] = f"127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}"
+        own |= {"WEED_LISTEN": listen, "POOLQ_STORE_RETRY_SECONDS": "90"}
+        path = f"{tmp_path / 'bin'}:{os.path.dirname(s3.WEED or '/bin/')}:{os.environ['PATH']}"
         return {"env": os.environ | own | {"PATH": path}, "cwd": tmp_path}
 
     def healthy(name):
@@ -63,6 +72,35 @@ def test_the_services_pool_the_examples(tmp_path):
         subprocess.run(
             defined["producer"]["command"], check=True, timeout=90, **options("producer")
         )
+        submit = [
+            "poolq",
+            "submit",
+            "--mode=max",
+            "--kernel=2",
+            "--profile",
+            "examples/cell.png",
+            "-o",
+        ]
+        subprocess.run([*submit, "data/a.png"], check=True, **options("producer"))
+        places = ["data/b.png"]
+        if s3.WEED:
+            server = stack.enter_context(
+                subprocess.Popen(
+                    [*defined["s3"]["entrypoint"], *defined["s3"]["command"]], **options("s3")
+                )
+            )
+            stack.callback(s3.remove_sockets, ports)
+            stack.callback(server.kill)
+            wait_until(lambda: healthy("s3"))
+            places.append("s3://data/b.png")
+        for place in places:
+            done = subprocess.run(
+                [*submit[:-2], "data/a.png", "-o", place],
+                capture_output=True,
+                text=True,
+                **options("producer"),
+            )
+            assert len(re.findall("(load|store) +EXECUTED +file", done.stdout)) == 2, done.stderr
         with redis.Redis("127.0.0.1", port, password=PASSWORD, decode_responses=True) as server:
             config = server.config_get("appendonly", "maxmemory-policy", "requirepass")
     assert config == {

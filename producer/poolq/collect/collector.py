@@ -9,7 +9,6 @@ from poolq.collect.outcome_reader import OutcomeReader
 from poolq.outcome import Outcome
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import GeneralError, InferCancelled, NotAllocated, NotFound, PoolqError
-from poolq_shared.host import threads
 from poolq_shared.ledger import batches, stores
 from poolq_shared.ledger.batches import Entry, all_kept
 from poolq_shared.ledger.connection import Server
@@ -20,7 +19,6 @@ from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Target
 from poolq_shared.profile import Profile, profile_of
 from poolq_shared.status import StatusCode
-from poolq_shared.storage import store_of
 from poolq_shared.tiling.assembly import Assembly, MemoryAssembly
 from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.wire.messages import Result, Tiling
@@ -292,15 +290,14 @@ def _write_files(results: Sequence[Result], fetched: Sequence[Fetched]) -> dict[
         for result, arrays in zip(results, fetched, strict=True)
         if result.target and isinstance(arrays, list) and arrays
     ]
-
-    def write(file: tuple[int, Target, list[Array]]) -> None:
-        try:
-            records.write(*file[1:])
-        except PoolqError as error:
-            errors[file[0]] = error
-
     if files and not files[0][1].row:
-        threads.each(write, files, store_of(files[0][1].file).threads)
+        drafts = {}
+        for index, target, arrays in files:
+            try:
+                drafts[index] = records.write_draft(target, arrays), target
+            except PoolqError as error:
+                errors[index] = error
+        errors |= records.publish_all(drafts)
     elif files:
         try:
             RowStore(files[0][1].file).save([(target, arrays[0]) for _, target, arrays in files])

@@ -21,7 +21,7 @@ from poolq_shared.errors import PoolqError, RequestBusy, naming
 from poolq_shared.jobs.arguments import Arguments, name_of
 from poolq_shared.jobs.look_ahead import look_ahead
 from poolq_shared.jobs.prepare import PreparedJob, prepare
-from poolq_shared.jobs.unopened import UnopenedJob, unopened_job
+from poolq_shared.jobs.unopened import unopened_job
 from poolq_shared.ledger import recording
 from poolq_shared.ledger.connection import LedgerError, outages_until
 from poolq_shared.ledger.stores import CHUNK
@@ -31,6 +31,7 @@ from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Target, stored_path
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
+from poolq_shared.storage.locations import Url
 from poolq_shared.wire.messages import JobSpec, Result, Tiling, failure
 from poolq_shared.wire.tensors import Tensor, describe
 
@@ -114,24 +115,19 @@ class Submission:
             _, tensor, pooling, config, output_bytes = self._last
             packer.append(JobSpec(packer.total, tensor), pooling, config, (x,), output_bytes)
             return
-        preparing, self._last = self.prepare(arguments), None
-        with ExitStack() as stack:
-            try:
-                # The first is always opened, for what the command line has to say of it.
-                config, view = self._config_and_view(arguments)
-                unopened = packer.total and unopened_job(arguments, config, view, self._stack)
-                if not unopened:
-                    job = stack.enter_context(preparing)
-                    inputs = self._load(job)
-            except LedgerError:
+        preparing, self._last, inputs = self.prepare(arguments), None, None
+        # The first is always opened, for what the command line has to say of it.
+        if isinstance(x, Url) and packer.total and self._add_unopened(arguments):
+            return
+        try:
+            with preparing as job:
+                inputs = self._load(job)
+                self._append(job, inputs, block=True)
+        except PoolqError as error:
+            if inputs is not None or isinstance(error, LedgerError):  # It is no fault of the job.
                 raise
-            except PoolqError as error:
-                self.add_refused(arguments, error)
-                return
-            if unopened:
-                self._append_unopened(arguments, config, unopened)
-                return
-            self._append(job, inputs, block=True)
+            self.add_refused(arguments, error)
+            return
         if plain and inputs.x is x and x.nbytes <= CHUNK and job.config.precision == "exact":
             self._last = kind, describe(x), job.pooling, job.config, job.plans[0].output_bytes
 
@@ -171,8 +167,15 @@ class Submission:
             return config, self._view
         return config, self._views.setdefault(config, WorkerView(self._session, config))
 
-    def _append_unopened(self, arguments: Arguments, config: ModelConfig, job: UnopenedJob) -> None:
-        index = self._packer.total
+    def _add_unopened(self, arguments: Arguments) -> bool:
+        """False if this process has to open it."""
+        index, (config, view) = self._packer.total, self._config_and_view(arguments)
+        try:
+            job = unopened_job(arguments, config, view, self._stack)
+        except PoolqError:  # Preparing it meets that again.
+            return False
+        if job is None:
+            return False
         if job.is_done:
             done = Result(index, StatusCode.OK, UP_TO_DATE, target=job.target)
             self._packer.append(JobSpec(index), arguments.pooling, config, settled=done)
@@ -180,6 +183,7 @@ class Submission:
             spec = payload.spec_of(index, arguments, job.target)
             spec.stamp, spec.history = job.version.stamp, job.version[2:]
             self._packer.append(spec, arguments.pooling, config, (), job.output_bytes)
+        return True
 
     def _load(self, job: PreparedJob) -> Inputs:
         """Reads `x`, if it travels whole."""

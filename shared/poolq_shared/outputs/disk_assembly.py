@@ -79,7 +79,8 @@ class DiskAssembly(Assembly):
 
     def twin(self) -> "DiskAssembly":
         """The same, for a tile on another thread."""
-        return DiskAssembly(self._target, self.work.twin())
+        work = self.work.twin()
+        return self if work is self.work else DiskAssembly(self._target, work)
 
     def publish(self, check: Callable[[], None] = lambda: None) -> None:
         """Makes the complete work the output, unless `check` raises."""

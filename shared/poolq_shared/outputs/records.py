@@ -3,16 +3,18 @@
 import errno
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from poolq_shared import formats
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import GeneralError, PoolqError
+from poolq_shared.host import threads
 from poolq_shared.outputs.target import Target
 from poolq_shared.storage import outputs_of
-from poolq_shared.storage.interface import Existing, require_free
+from poolq_shared.storage.interface import Existing, Outputs, require_free
 from poolq_shared.storage.locations import HIDDEN, Location, private
 from poolq_shared.storage.paths import remove
 
@@ -51,15 +53,15 @@ def check_free(place: Location, *, overwrite: bool) -> str | None:
 
 
 def write(target: Target, arrays: Sequence[Array]) -> None:
-    publish(
-        write_draft(target, arrays, private(target.file, f"{secrets.token_hex(8)}.partial")), target
-    )
+    publish(write_draft(target, arrays), target)
 
 
-def write_draft(target: Target, arrays: Sequence[Array], name: Location) -> Path:
+def write_draft(target: Target, arrays: Sequence[Array], name: Location | None = None) -> Path:
     """Writes what is to become the output, on this host. `name` lies in its hidden folder."""
     with writing(target.file):
-        draft = outputs_of(target.file).draft(name)
+        draft = outputs_of(target.file).draft(
+            name or private(target.file, f"{secrets.token_hex(8)}.partial")
+        )
         try:
             formats.write_as(draft, target.file, arrays, target.metadata)
         except BaseException:
@@ -70,17 +72,42 @@ def write_draft(target: Target, arrays: Sequence[Array], name: Location) -> Path
 
 def publish(draft: Path, target: Target, *, keep: bool = False) -> None:
     """`keep` leaves the draft in place if this fails."""
-    try:
-        with writing(target.file):
-            outputs_of(target.file).publish(draft, target.file, target.recipe, target.overwrite)
-        if target.has_old_work:
-            clear_work(target.file)
-    except PoolqError:
-        if not is_current(target):  # Otherwise another run was quicker.
-            raise
-    finally:
-        if not keep:
-            remove(draft)
+    for error in publish_all({0: (draft, target)}, keep=keep).values():
+        raise error
+
+
+def publish_all(
+    drafts: Mapping[int, tuple[Path, Target]], *, keep: bool = False
+) -> dict[int, PoolqError]:
+    """Makes drafts their outputs, safe from a power cut. Returns the errors by number."""
+    errors: dict[int, PoolqError] = {}
+    groups: dict[Outputs, dict[int, tuple[Path, Target]]] = defaultdict(dict)
+    for number, (draft, target) in drafts.items():
+        groups[outputs_of(target.file)][number] = draft, target
+
+    def publish_one(number: int) -> None:
+        draft, target = drafts[number]
+        try:
+            with unless_done(target), writing(target.file):
+                outputs_of(target.file).publish(draft, target.file, target.recipe, target.overwrite)
+                if target.has_old_work:
+                    clear_work(target.file)
+        except PoolqError as error:
+            errors[number] = error
+
+    for outputs, group in groups.items():
+        places = [target.file for _, target in group.values()]
+        try:
+            with writing(places[0]):
+                outputs.sync(draft for draft, _ in group.values() if os.path.lexists(draft))
+                threads.each(publish_one, group, outputs.threads)
+                outputs.sync({place.parent for place in places})
+        except PoolqError as error:
+            errors |= dict.fromkeys(group, error)
+        finally:
+            for draft, _ in () if keep else group.values():
+                remove(draft)
+    return errors
 
 
 @contextmanager

@@ -83,7 +83,7 @@ class RowStore:
         places = [each for each in self._store.children(self.folder) if each.suffix == ".saved-1"]
         for at in range(0, len(places), _READ_AT_ONCE):
             for data in threads.gather(
-                self._store.read, places[at : at + _READ_AT_ONCE], _READ_AT_ONCE
+                self._store.read, places[at : at + _READ_AT_ONCE], self._store.threads
             ):
                 with suppress(msgspec.DecodeError):
                     yield msgspec.msgpack.decode(data or b"", type=_Saved)

@@ -22,6 +22,7 @@ from poolq_shared.outputs.rows import BLOCK_BYTES, Listed, RowStore
 from poolq_shared.outputs.target import Row, Target, stored_path
 from poolq_shared.pooling.plan import Plan
 from poolq_shared.storage import outputs_of, store_of
+from poolq_shared.storage.interface import Existing, require_free
 from poolq_shared.storage.locations import Location
 
 
@@ -64,9 +65,12 @@ class Stack:
     def of(cls, target: Target) -> Self:
         return cls(target.file, overwrite=target.overwrite)
 
-    def check_free(self) -> None:
-        for path in self._paths():
-            records.check_free(path, overwrite=self._overwrite)
+    def check_free(self) -> list[Existing | None]:
+        """Returns what there is of the matrix and of its ids."""
+        found = threads.gather(records.existing, self._paths(), store_of(self._path).threads)
+        for path, each in zip(self._paths(), found, strict=True):
+            require_free(path, each, self._overwrite)
+        return found
 
     def admit(self, row: Row, plan: Plan) -> Row:
         """The job's row, which must be like the first."""
@@ -102,18 +106,20 @@ class Stack:
             Target(stored_path(p), self._overwrite, recipe=recipe) for p in self._paths()
         )
         with records.writing(self._path):
-            self.check_free()
+            old_matrix, old_ids = self.check_free()
             if failures and not self._overwrite:
                 self._keep_fuller_matrix(listed, failures)
-            if not records.is_current(matrix):
-                self._write_matrix(matrix, listed)
-            if not records.is_current(ids):
+            if is_new := not old_matrix or old_matrix.recipe != recipe:
+                self._write_matrix(matrix, listed, has_ids=old_ids is not None)
+            if is_new or not old_ids or old_ids.recipe != recipe:
                 draft = self._outputs.draft(self.rows.folder / secrets.token_hex(8))
                 draft.write_bytes(b"".join(_line(row.id) for row in listed))
                 records.publish(draft, ids)
-            store, kept = store_of(self._path), self.rows.list_file(recipe)
-            leftovers = (each for each in store.children(self.rows.folder) if each != kept)
-            threads.each(self._outputs.remove, leftovers, store.threads)
+            kept, files = (
+                self.rows.list_file(recipe),
+                store_of(self._path).children(self.rows.folder),
+            )
+            threads.each(self._outputs.remove, set(files) - {kept}, self._outputs.threads)
         return recipe
 
     def _paths(self) -> tuple[Location, Location]:
@@ -127,7 +133,7 @@ class Stack:
                 "overwrite (--overwrite)"
             )
 
-    def _write_matrix(self, target: Target, listed: list[Listed]) -> None:
+    def _write_matrix(self, target: Target, listed: list[Listed], *, has_ids: bool) -> None:
         places: dict[str, list[int]] = {}
         for place, row in enumerate(listed):
             places.setdefault(row.recipe, []).append(place)
@@ -149,10 +155,13 @@ class Stack:
                         writable.write(
                             ((to, to + count), *boxes.whole(shape)), rows[at : at + count]
                         )
+                    if not places:
+                        break
             if places:
                 raise _rows_gone(self._path)
             self._outputs.write(self.rows.list_file(target.recipe), msgspec.msgpack.encode(listed))
-            self._outputs.remove(ids_path(self._path))
+            if has_ids:
+                self._outputs.remove(ids_path(self._path))
 
     def _joined_by(self, row: Row) -> list[Listed]:
         if records.recipe_of(self._path) != row.joins or not (listed := self.rows.listed()):

@@ -1,6 +1,5 @@
 """The only code that touches users' files and buckets. `interface.py` has its verbs."""
 
-from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import cast
@@ -52,10 +51,12 @@ def is_zarr_folder(place: Location) -> bool:
 def check_unchanged(place: Location | str, version: Version) -> None:
     """For a folder this looks at every file, so it is done once a job and not once a tile."""
     place = place.at(place.key) if isinstance(place, Url) else place
-    with suppress(OSError, NotFound):
-        if version.matches(store_of(place).version(place)):
-            return
-    raise changed(place)
+    try:
+        is_same = version.matches(store_of(place).version(place))
+    except (OSError, NotFound):
+        is_same = False
+    if not is_same:
+        raise changed(place)
 
 
 @cache

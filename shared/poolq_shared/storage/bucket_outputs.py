@@ -22,7 +22,7 @@ from poolq_shared.errors import NotFound
 from poolq_shared.host import threads
 from poolq_shared.storage.buckets import NOTE, Buckets, Conflict, Missing, fetched, request
 from poolq_shared.storage.interface import Bytes, Existing, Range, finished_meanwhile, require_free
-from poolq_shared.storage.locations import ZARR_ROOTS, Url, private
+from poolq_shared.storage.locations import ZARR_ROOTS, Location, Url, private
 from poolq_shared.storage.remote import REQUESTS, Fetched, RemoteTree, digest_of
 
 _FORMAT = 1
@@ -162,6 +162,11 @@ class BucketWork(RemoteTree):
 
 
 class BucketOutputs:
+    threads = REQUESTS
+
+    def sync(self, places: Iterable[Location]) -> None:
+        """A store answers a put only once the object is safe."""
+
     def write(self, place: Url, data: Bytes) -> None:
         _put(place, data)
 

@@ -8,15 +8,16 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 import msgspec
 
+from poolq_shared.host import threads
 from poolq_shared.storage import locations
-from poolq_shared.storage.files import version_of
+from poolq_shared.storage.files import SYNC_THREADS, version_of
 from poolq_shared.storage.interface import Bytes, Existing, finished_meanwhile, require_free
 from poolq_shared.storage.locations import HIDDEN, ZARR_ROOTS
 from poolq_shared.storage.paths import open_without_waiting, own, remove, sync, write_whole
@@ -64,7 +65,11 @@ class FileWork(NamedTuple):
 
 
 class FileOutputs:
+    threads = 1
     remove = staticmethod(remove)
+
+    def sync(self, places: Iterable[Path]) -> None:
+        threads.each(sync, places, SYNC_THREADS)
 
     def write(self, place: Path, data: Bytes) -> None:
         (own(place.parent) if HIDDEN in place.parts else place.parent).mkdir(
@@ -79,12 +84,12 @@ class FileOutputs:
         return Existing(_recipe_of(place), not is_zarr and any(place.iterdir()))
 
     def draft(self, private: Path) -> Path:
-        own(private.parent).mkdir(parents=True, exist_ok=True)
+        if not os.path.isdir(own(private.parent)):
+            private.parent.mkdir(parents=True, exist_ok=True)
         remove(private)
         return private
 
     def publish(self, draft: Path, place: Path, recipe: str, overwrite: bool) -> None:
-        sync(draft)
         with _locked(place) as records:
             if (found := self.existing(place)) is not None and found.recipe == recipe:
                 return
@@ -95,7 +100,6 @@ class FileOutputs:
                 _swap(draft, place)
             else:
                 draft.replace(place)
-        sync(place.parent)
 
     def find_work(self, place: Path, recipe: str) -> FileWork | None:
         with suppress(OSError):
@@ -182,7 +186,7 @@ def _locked(place: Path) -> Iterator[BinaryIO]:
 
 
 def _open_own(path: str, flags: int) -> int:
-    return open_without_waiting(own(Path(path)), flags | os.O_NOFOLLOW)
+    return open_without_waiting(path, flags | os.O_NOFOLLOW)
 
 
 def _swap(draft: Path, path: Path) -> None:

@@ -29,7 +29,7 @@ class MappableFile(io.FileIO):
 
 
 class Files:
-    threads = SYNC_THREADS
+    threads = 1
     real = staticmethod(real_path)
     is_file = staticmethod(os.path.isfile)
 

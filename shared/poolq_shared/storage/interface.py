@@ -2,7 +2,7 @@
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -78,7 +78,7 @@ class Tree(ABC):
 class Store(Protocol):
     """Reads and lists. Each method takes a `Location` of its own kind."""
 
-    threads: int  # How many files it pays to work on at once.
+    threads: int  # How many files it pays to read at once.
 
     def version(self, place: Any) -> Version:
         """Of a file, or of a Zarr folder, for which it looks at every file."""
@@ -130,6 +130,11 @@ class Work(Protocol):
 
 class Outputs(Protocol):
     """Writes. An output appears whole or not at all, with a record of its recipe."""
+
+    threads: int  # How many outputs it pays to publish at once.
+
+    def sync(self, places: Iterable[Any]) -> None:
+        """Returns once these drafts, or the names in these folders, would outlast a power cut."""
 
     def write(self, place: Any, data: Bytes) -> None:
         """A small file, with no record."""

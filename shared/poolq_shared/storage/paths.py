@@ -42,11 +42,11 @@ def open_without_waiting(path: str | os.PathLike[str], flags: int) -> int:
 
 def own(path: Path) -> Path:
     """A path in a hidden folder, unless a link there leads it somewhere else."""
-    for part in (path, *path.parents):
-        if part.name == HIDDEN:
-            break
+    part = str(path)
+    while os.path.basename(part) not in (HIDDEN, ""):  # noqa: PTH119
         if os.path.islink(part):
             raise OSError(f"{part} is a link, which poolq did not make; remove it")
+        part = os.path.dirname(part)
     return path
 
 

@@ -18,7 +18,7 @@ from poolq_shared.outputs import records
 from poolq_shared.outputs.target import Target
 from poolq_shared.profile import Stopwatch
 from poolq_shared.status import StatusCode
-from poolq_shared.storage import check_unchanged, remote_store, store_of
+from poolq_shared.storage import check_unchanged, remote_store
 from poolq_shared.storage.interface import OBJECT, changed
 from poolq_shared.storage.locations import (
     HIDDEN,
@@ -57,7 +57,12 @@ def check_target(target: Target, folders: Sequence[str]) -> None:
 
 def check_source(spec: JobSpec, folders: Sequence[str]) -> None:
     """Call it after the last read of the job's file, and before anything is published."""
-    place = allowed(spec.source, folders, anonymous=spec.anonymous)
+    is_path = spec.source.startswith(b"/")  # Nothing is opened, so its links need no second look.
+    place = (
+        os.fsdecode(spec.source)
+        if is_path
+        else allowed(spec.source, folders, anonymous=spec.anonymous)
+    )
     if isinstance(place, Url) and place.scheme in WEB_SCHEMES:  # Its redirects must be allowed too.
         if spec.version.inode == OBJECT:
             _fetch(place, spec, 1, folders)
@@ -131,23 +136,12 @@ def write_outputs(
         return finished
 
     wanted = still_wanted(server, attempt)
-
-    def publish(index: int) -> None:
-        draft, target = drafts[index]
-        try:
-            if index in wanted:
-                records.publish(draft, target)
-            else:
-                remove(draft)
-            results[index] = Result(index, StatusCode.OK, target=target)
-        except PoolqError as error:
-            results[index] = failure(index, error)
-
-    threads.each(
-        publish,
-        drafts,
-        max((store_of(each.file).threads for _, each in drafts.values()), default=1),
-    )
+    for index in drafts.keys() - wanted:
+        remove(drafts[index][0])
+    errors = records.publish_all({index: each for index, each in drafts.items() if index in wanted})
+    for index, (_, target) in drafts.items():
+        done = Result(index, StatusCode.OK, target=target)
+        results[index] = failure(index, errors[index]) if index in errors else done
     store = watch.stage("store", "file").shared_by(len(results))
     stages = {id(job.stages): (*job.stages, store) for job in finished}
     return [

@@ -75,7 +75,7 @@ def _run_by_pooling(work: Work, specs: Sequence[JobSpec]) -> list[Finished]:
 
 def _is_to_check(spec: JobSpec) -> bool:
     """Each read of an object shows its version, and a tile's job is checked at its end."""
-    return bool(spec.stamp) and spec.tile is None and spec.version.inode != OBJECT
+    return bool(spec.stamp) and spec.tile is None and (spec.history or (0, 0))[1] != OBJECT
 
 
 class _Runner(NamedTuple):

@@ -26,7 +26,7 @@ from poolq_shared.status import StatusCode
 from poolq_shared.tiling.tiles import Tile
 from poolq_shared.wire.messages import JobSpec, Result, Tiling
 from poolq_worker.run.faults import failed, fault_of
-from poolq_worker.run.files import check_source, check_target
+from poolq_worker.run.files import allowed, check_source, check_target
 from poolq_worker.run.tiles import is_remote, open_source
 from poolq_worker.run.work import Work
 
@@ -77,6 +77,7 @@ def _run_rounds(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> li
         assembly, _ = threads.together(begin, check)
     else:
         if isinstance(spec.place, Path):  # Is it shared with this host?
+            allowed(spec.source, work.allow)
             check()
         assembly = begin()
 

@@ -1,12 +1,16 @@
 """An OK job's file holds that job's output, and no other file is lost to it."""
 
+import os
+
 import numpy as np
 import pytest
 
 import poolq
+from poolq.direct_files import run_direct
 from poolq_shared import formats
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.formats.metadata import Metadata
+from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.status import StatusCode
 from tests.marks import FAULTY, MAX2, SLEEP, assert_max2, marked, plain
 from tests.processes import cli, wait_until
@@ -81,3 +85,19 @@ def test_workers_read_and_write_the_extra_formats(tmp_path, suffix):
     )
     assert (done.returncode, done.stderr) == (0, "")
     assert_max2([formats.load(tmp_path / "out" / f"x{suffix}")], [plain()])
+
+
+@pytest.mark.parametrize("name", ["y.npy", "y.zarr"])
+@pytest.mark.parametrize("memory", [2**16, 2**30], ids=["tiled", "whole"])
+def test_an_output_is_synced_before_its_rename_and_its_folder_after(
+    tmp_path, monkeypatch, name, memory
+):
+    np.save(tmp_path / "x.npy", plain(0, (200, 200)))
+    out, synced = tmp_path / name, []
+    for call in ("fsync", "fdatasync"):
+        monkeypatch.setattr(os, call, lambda fd: synced.append((os.fstat(fd).st_ino, out.exists())))
+    monkeypatch.setattr("poolq.direct_files.request_memory", lambda *_: memory)
+    (outcome,) = run_direct([Arguments(tmp_path / "x.npy", MAX2, out)], poolq.ModelConfig(), print)
+    assert outcome.output == out
+    assert {(path.stat().st_ino, False) for path in (out, *out.rglob("*"))} <= set(synced)
+    assert synced[-1] == (tmp_path.stat().st_ino, True)
