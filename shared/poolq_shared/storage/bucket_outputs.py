@@ -293,8 +293,9 @@ class BucketOutputs:
         if old:
             work._require_claim()
             # The root goes first, so that no part of the old output looks finished.
-            _delete([each for each in old if each.parent == place and each.name in ZARR_ROOTS])
-            _delete(old)
+            roots = [each for each in old if each.parent == place and each.name in ZARR_ROOTS]
+            _delete(roots)
+            _delete([each for each in old if each not in roots])
         claim.ready = True
         try:
             _put(_claim_place(place), encode(claim), tags)
@@ -406,6 +407,9 @@ def _replace(
 
 
 def _delete(urls: Sequence[Url]) -> None:
-    if urls:
-        with suppress(Missing):
+    try:
+        if urls:
             request(urls[0], lambda client: client.delete([each.key for each in urls]))
+    except Missing:  # Azure gives up on the rest, if one is gone already.
+        if len(urls) > 1:
+            threads.each(lambda each: _delete([each]), urls, REQUESTS)

@@ -150,7 +150,7 @@ def request(url: Url, call: Callable[[Any], T]) -> T:
 
 def _fault(url: Url, error: Exception) -> Exception:
     text = str(error).partition("\n\nDebug source")[0]
-    status = int(found[1]) if (found := re.search(r"status (?:code:? )?\(?(\d{3})", text)) else 0
+    status = int(found[1]) if (found := re.search(r"(?:status|code):? \(?(\d{3})", text)) else 0
     code = found[1] if (found := re.search(r"<Code>(\w+)</Code>", text)) else f"HTTP {status}"
     variables = _CREDENTIALS[url.scheme]
     if _ASKED_FOR_TOKEN.search(text):
