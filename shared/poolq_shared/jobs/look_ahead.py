@@ -61,7 +61,7 @@ def _listed(jobs: list[Arguments]) -> list[Arguments]:
             with suppress(PoolqError):  # Its user may be allowed to read, and not to list.
                 most = 2 * len(urls)
                 listed = cast(Any, remote_store(folder)).objects(
-                    urls[0].parent, min(urls).key[:-1], most
+                    urls[0].parent, min(urls).key[:-1], most, max(urls).key
                 )
                 found |= {url: url for url in listed}
                 covered[folder] = max(urls if len(listed) < most else listed).key

@@ -2,8 +2,10 @@
 
 import hashlib
 import itertools
+import operator
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Self
 
 import msgspec
@@ -11,7 +13,7 @@ import msgspec
 from poolq_shared import formats
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Shape
-from poolq_shared.arrays.dtypes import NAMES, DType
+from poolq_shared.arrays.dtypes import NAMES, Array, DType
 from poolq_shared.errors import GeneralError, NotAllocated, ParameterMismatch, Unsupported
 from poolq_shared.formats.interface import ArraySpec
 from poolq_shared.formats.metadata import UNNAMED, Metadata
@@ -106,21 +108,33 @@ class Stack:
             Target(stored_path(p), self._overwrite, recipe=recipe) for p in self._paths()
         )
         with records.writing(self._path):
-            old_matrix, old_ids = self.check_free()
+            blocks = self.rows.blocks()
+            (old_matrix, old_ids), block = threads.together(
+                self.check_free, partial(next, blocks, None)
+            )
             if failures and not self._overwrite:
                 self._keep_fuller_matrix(listed, failures)
             if is_new := not old_matrix or old_matrix.recipe != recipe:
-                self._write_matrix(matrix, listed, has_ids=old_ids is not None)
+                self._write_matrix(
+                    matrix,
+                    listed,
+                    itertools.chain([block] if block else [], blocks),
+                    has_ids=old_ids is not None,
+                )
+            files = store_of(self._path).children(self.rows.folder)
+            steps = [
+                partial(self._outputs.remove, each)
+                for each in set(files) - {self.rows.list_file(recipe)}
+            ]
             if is_new or not old_ids or old_ids.recipe != recipe:
-                draft = self._outputs.draft(self.rows.folder / secrets.token_hex(8))
-                draft.write_bytes(b"".join(_line(row.id) for row in listed))
-                records.publish(draft, ids)
-            kept, files = (
-                self.rows.list_file(recipe),
-                store_of(self._path).children(self.rows.folder),
-            )
-            threads.each(self._outputs.remove, set(files) - {kept}, self._outputs.threads)
+                steps.insert(0, partial(self._write_ids, ids, listed))
+            threads.each(operator.call, steps, self._outputs.threads)
         return recipe
+
+    def _write_ids(self, target: Target, listed: list[Listed]) -> None:
+        draft = self._outputs.draft(self.rows.folder / secrets.token_hex(8))
+        draft.write_bytes(b"".join(_line(row.id) for row in listed))
+        records.publish(draft, target)
 
     def _paths(self) -> tuple[Location, Location]:
         return self._path, ids_path(self._path)
@@ -133,11 +147,18 @@ class Stack:
                 "overwrite (--overwrite)"
             )
 
-    def _write_matrix(self, target: Target, listed: list[Listed], *, has_ids: bool) -> None:
+    def _write_matrix(
+        self,
+        target: Target,
+        listed: list[Listed],
+        blocks: Iterator[tuple[list[str], Array]],
+        *,
+        has_ids: bool,
+    ) -> None:
         places: dict[str, list[int]] = {}
         for place, row in enumerate(listed):
             places.setdefault(row.recipe, []).append(place)
-        blocks = (block for block in self.rows.blocks() if not places.keys().isdisjoint(block[0]))
+        blocks = (block for block in blocks if not places.keys().isdisjoint(block[0]))
         first = next(blocks, None)
         if first is None:
             raise _rows_gone(self._path)
@@ -145,8 +166,8 @@ class Stack:
         chunks = min(len(listed), max(1, BLOCK_BYTES // max(first[1][0].nbytes, 1))), *shape
         spec = ArraySpec((len(listed), *shape), dtype, chunks, _metadata(shape))
         target = msgspec.structs.replace(target, metadata=spec.metadata)
-        with filled_here(target, [spec], self.rows.folder / secrets.token_hex(8)) as partial:
-            with partial.open(0) as writable:
+        with filled_here(target, [spec], self.rows.folder / secrets.token_hex(8)) as output:
+            with output.open(0) as writable:
                 for recipes, rows in itertools.chain([first], blocks):
                     pairs = [(to, at) for at, r in enumerate(recipes) for to in places.pop(r, ())]
                     for _, group in itertools.groupby(enumerate(pairs), _offsets):

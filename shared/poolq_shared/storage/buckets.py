@@ -78,14 +78,16 @@ class Buckets(RemoteStore):
         except Missing:
             return None
 
-    def objects(self, folder: Url, after: str | None = None, most: float = math.inf) -> list[Url]:
-        """All that lies below a folder, at any depth; or at least the `most` that follow a key."""
+    def objects(
+        self, folder: Url, after: str | None = None, most: float = math.inf, until: str = ""
+    ) -> list[Url]:
+        """All that lies below a folder, at any depth. It may stop after `most`, or at a key."""
 
         def collect(client: Any) -> list[Any]:
             found: list[Any] = []
             for page in client.list(folder.key or None, offset=after, chunk_size=1000):
                 found += page
-                if len(found) >= most:
+                if len(found) >= most or (until and found and found[-1]["path"] >= until):
                     break
             return found
 
