@@ -17,11 +17,11 @@ from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Row, Target
 from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
-from poolq_shared.tiling.blueprint import Blueprint
+from poolq_shared.tiling.blueprint import Blueprint, Image, Output
 from poolq_shared.tiling.tiles import Grid
 from tests.processes import ROOT
 
-VERSIONS = [1]
+VERSIONS = [1, 2]
 VALUES = np.arange(12, dtype=np.int16).reshape(3, 4)
 
 
@@ -47,9 +47,8 @@ def restore(version, folder):
 def fill(folder):
     records.write(target(folder / "done.npy", "a"), [VALUES])
 
-    blueprint = Blueprint(
-        pooling_to_dict(Pooling("max", 2)), (6, 8), "int16", [Grid((1, 4), (1, 4))]
-    )
+    output = Output(pooling_to_dict(Pooling("max", 2)), Grid((1, 4), (1, 4)))
+    blueprint = Blueprint([Image((6, 8), "int16", [output])]).encode()
     assembly = DiskAssembly.begin(target(folder / "tiled.npy", "b"), blueprint)
     for tile in assembly.pending()[:-1]:
         assembly.put(tile, [VALUES[slices(tile.box)]])

@@ -57,13 +57,18 @@ def dump(fleet):
 
 
 def restore(fleet, version):
-    """Loads a sample, with its outputs as far from expiry as they were. Returns its ids."""
-    sample, raw = json.loads(path_of(version).read_text()), fleet.redis.raw
+    """Returns its ids."""
+    load(fleet, sample := json.loads(path_of(version).read_text()))
+    return sample["batch"], sample["job"], sample["tiled"]
+
+
+def load(fleet, sample):
+    """Its outputs are as far from expiry as they were."""
+    raw = fleet.redis.raw
     for name, *arguments in sample["commands"]:
         raw.execute_command(name, *_mapped(lambda text: text.encode("latin-1"), arguments))
     for store in raw.zrange("poolq:expiries", 0, -1):
         raw.zincrby("poolq:expiries", int((time.time() - sample["time"]) * 1000), store)
-    return sample["batch"], sample["job"], sample["tiled"]
 
 
 def main():

@@ -5,7 +5,9 @@ The names below are the public interface. The modules of this package are privat
 
 from importlib import import_module
 
-__version__ = "0.1.0"
+from poolq_shared import VERSION
+
+__version__ = VERSION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from operator import length_hint
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from poolq.batch import Batch
 from poolq.collect.collector import Collector
@@ -20,11 +20,12 @@ from poolq.submit.stream import stream
 from poolq.submit.submission import Submission
 from poolq_shared.checks import flag, whole_number
 from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.volume_options import NO_OPTIONS, VolumeOptions
 from poolq_shared.config.worker_settings import resolve_url
 from poolq_shared.errors import ParameterMismatch, invalid
 from poolq_shared.host import shared_memory
 from poolq_shared.host.selection import choose_device, usable_devices
-from poolq_shared.jobs.arguments import Arguments, as_input, common_arguments, path_of
+from poolq_shared.jobs.arguments import Arguments, as_input, common_arguments, path_of, with_input
 from poolq_shared.ledger.fleet import live_workers
 from poolq_shared.limits import MAX_BATCH_JOBS
 from poolq_shared.pooling.pooling import Pooling, require_pooling
@@ -86,14 +87,15 @@ class Client:
     def submit(
         self,
         x: Any,
-        pooling: Pooling,
+        pooling: Pooling | None = None,
         config: ModelConfig | None = None,
         *,
         indices: Any = None,
         mask: Any = None,
         out: PathLike | None = None,
         key: str | None = None,
-        levels: int = 0,
+        levels: int | Literal["auto"] = 0,
+        options: VolumeOptions | None = None,
         overwrite: bool = False,
         block: bool = True,
         anonymous: bool = False,
@@ -101,15 +103,16 @@ class Client:
         """Records one job: `x` is an array, a path, a URL or an open binary file.
 
         `out` is a path or a URL. `anonymous` reads a public bucket with no credentials.
-        With `levels`, `out` is an OME-Zarr pyramid of the source and that many levels.
+        With `levels`, `out` is a pyramid of the source and that many levels, and `pooling` may be
+        left out. `options` say how a volume is read and stored.
         It blocks only for room in Redis. With `block=False` it raises RequestBusy instead, as it
         does when `max_async_requests` of this client's jobs are unfinished.
         """
         config = _require_config(config)
-        arguments = common_arguments(pooling, key, levels, overwrite)
-        arguments = arguments._replace(
-            x=as_input(x, flag("anonymous", anonymous)),
-            out=_out_path(out),
+        arguments = common_arguments(pooling, key, levels, overwrite, options)
+        arguments = with_input(
+            arguments._replace(out=_out_path(out)), x, flag("anonymous", anonymous)
+        )._replace(
             mask=_extra(mask, anonymous),
             indices=_extra(indices, anonymous),
         )
@@ -122,12 +125,13 @@ class Client:
     def map(
         self,
         inputs: Iterable[Any],
-        pooling: Pooling,
+        pooling: Pooling | None = None,
         config: ModelConfig | None = None,
         *,
         out: PathLike | None = None,
         key: str | None = None,
-        levels: int = 0,
+        levels: int | Literal["auto"] = 0,
+        options: VolumeOptions | None = None,
         overwrite: bool = False,
         stack: bool = False,
         anonymous: bool = False,
@@ -137,13 +141,15 @@ class Client:
         `out` is a folder, or with `stack` the one file that gets a row for each input.
         """
         config, place = _require_config(config), _out_path(out)
-        rest = common_arguments(pooling, key, levels, overwrite)[1:]
+        like = common_arguments(pooling, key, levels, overwrite, options)
+        if like.options.in_place and place is not None:
+            raise ParameterMismatch("in_place takes no out")
         if flag("stack", stack) and place is None:
             raise ParameterMismatch("stack needs out, the file that the rows go to")
         expected = _count(inputs)
         if expected > MAX_BATCH_JOBS:
             raise too_many_jobs()
-        jobs: Iterable[Arguments] = _jobs(inputs, rest, flag("anonymous", anonymous))
+        jobs: Iterable[Arguments] = _jobs(inputs, like, flag("anonymous", anonymous))
         if place is not None:
             jobs = without_clashes((onto_stack if stack else into_folder)(place, jobs))
             if isinstance(inputs, Sequence):
@@ -170,10 +176,10 @@ class Client:
         >>> [outcome.output for outcome in client.stream(arrays, Pooling("max", 2))]
         [array([1]), array([1, 3])]
         """
-        config, rest = _require_config(config), common_arguments(pooling, key)[1:]
+        config, like = _require_config(config), common_arguments(pooling, key)
         submission = Submission(self._session, config, expected=_count(inputs), endless=True)
         return stream(
-            submission, _jobs(inputs, rest, flag("anonymous", anonymous)), ordered=ordered
+            submission, _jobs(inputs, like, flag("anonymous", anonymous)), ordered=ordered
         )
 
     def job(self, id: str) -> Job:
@@ -239,7 +245,10 @@ def _require_id(id: object) -> str:
     return id
 
 
-def _jobs(inputs: Iterable[Any], rest: Sequence[Any], anonymous: bool) -> Iterator[Arguments]:
+def _jobs(inputs: Iterable[Any], like: Arguments, anonymous: bool) -> Iterator[Arguments]:
+    if like.options != NO_OPTIONS:
+        return (with_input(like, x, anonymous) for x in inputs)
+    rest = like[1:]  # A batch of small arrays would notice `_replace`.
     return (Arguments(as_input(x, anonymous), *rest) for x in inputs)
 
 

@@ -12,7 +12,7 @@ from poolq.submit.submission import Submission
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import PoolqError, ResultNotReady
 from poolq_shared.jobs.arguments import Arguments
-from poolq_shared.jobs.prepare import PreparedJob
+from poolq_shared.jobs.prepared import PreparedJob
 from poolq_shared.ledger import batches
 
 OnPrepared = Callable[[PreparedJob], None]

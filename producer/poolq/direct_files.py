@@ -12,8 +12,10 @@ from poolq_shared.host.memory import request_memory
 from poolq_shared.host.selection import local_devices
 from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.jobs.look_ahead import look_ahead
-from poolq_shared.jobs.prepare import PreparedJob, ThisProcess, prepare
+from poolq_shared.jobs.prepare import prepare
+from poolq_shared.jobs.prepared import PreparedJob
 from poolq_shared.jobs.run_tile import run_rounds, run_tile
+from poolq_shared.jobs.runners import ThisProcess
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.records import UP_TO_DATE
@@ -59,15 +61,15 @@ def run_direct(
 
 
 def _run(job: PreparedJob, target: Target, stack: Stack | None) -> list[Stage]:
-    source, pool = job.tile_source().opened, tile_pooler(job.config)
+    source, pool = job.open, tile_pooler(job.config)
     if job.tile_memory and stack is None:
         stages: list[Stage] = []
         with records.unless_done(target):
-            assembly = DiskAssembly.begin(target, job.blueprint())
+            assembly = DiskAssembly.begin(target, job.blueprint().encode())
             stages = run_rounds(assembly, source, pool) or []
             assembly.publish(job.check_unchanged)
     else:
-        arrays, stages = run_tile(job.plans[0], whole_tile(job.plans[0]), source, pool)
+        arrays, stages = run_tile(job.plans, whole_tile(job.plans[0]), source, pool)
         job.check_unchanged()
         watch = Stopwatch()
         if stack is not None:

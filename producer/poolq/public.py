@@ -6,6 +6,7 @@ from poolq.direct import pool
 from poolq.job import Job
 from poolq.outcome import Outcome
 from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import (
     GeneralError,
     InferCancelled,
@@ -47,6 +48,7 @@ __all__ = [
     "StatusCode",
     "Unexpected",
     "Unsupported",
+    "VolumeOptions",
     "connect",
     "local",
     "pool",

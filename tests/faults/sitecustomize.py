@@ -4,6 +4,8 @@ The mark is the input's first two elements: a code from tests/marks.py, and seco
 """
 
 import ctypes
+import os
+import signal
 import sys
 import threading
 import time
@@ -47,5 +49,22 @@ def install():
     arrays.Operands = checking
 
 
+def die_after_a_tile_of(step):
+    """The whole worker dies, once it has finished one tile of this step of a tiled job."""
+    from poolq_shared.tiling.assembly import Assembly
+
+    put = Assembly.put
+
+    def dying(self, tile, arrays):
+        put(self, tile, arrays)
+        if tile.step == step:
+            os.kill(os.getppid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Assembly.put = dying
+
+
 if any("spawn_main" in argument for argument in sys.orig_argv):
     install()
+    if "DIE_AFTER_A_TILE_OF" in os.environ:
+        die_after_a_tile_of(int(os.environ["DIE_AFTER_A_TILE_OF"]))

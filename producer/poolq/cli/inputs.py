@@ -1,27 +1,28 @@
 """Turns the command line's inputs and output into jobs."""
 
-import glob
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from poolq.cli.manifest import reader as manifest
-from poolq.cli.options import as_text, settings_from, together
+from poolq.cli.options import as_text, given, level_count, settings_from, together, volume_options
 from poolq.submit.output_names import into_folder, onto_stack, without_clashes
 from poolq_shared import formats
-from poolq_shared.errors import NotFound, ParameterMismatch
-from poolq_shared.jobs.arguments import Arguments, common_arguments
+from poolq_shared.checks import whole_number
+from poolq_shared.config.volume_options import VolumeOptions
+from poolq_shared.errors import ParameterMismatch
+from poolq_shared.formats.listing import expand
+from poolq_shared.jobs.arguments import Arguments, common_arguments, with_input
 from poolq_shared.limits import MAX_LEVELS
 from poolq_shared.outputs import records
-from poolq_shared.pooling.pooling import Pooling
-from poolq_shared.storage import is_zarr_folder, outputs_of, real_of, store_of
-from poolq_shared.storage.locations import WEB_SCHEMES, Location, locate
+from poolq_shared.pooling.pooling import AUTO, Pooling
+from poolq_shared.storage import outputs_of, real_of
+from poolq_shared.storage.locations import Location, locate
 
 # A manifest gives each row its own.
-_ANY_POOLING = Pooling("max", 1)
+_ANY_POOLING = Pooling("max", AUTO)
 
 input_options = together(
     click.argument("inputs", nargs=-1),
@@ -40,11 +41,12 @@ input_options = together(
     click.option("--anonymous", is_flag=True, help="Read public buckets with no credentials."),
     click.option(
         "--levels",
-        type=click.IntRange(0, MAX_LEVELS),
+        type=level_count,
         default=0,
-        metavar="N",
-        help="Write an OME-Zarr pyramid: the source, and N levels below it.",
+        metavar="N|auto",
+        help="Write a pyramid: the source, and N levels below it, or until one fits a chunk.",
     ),
+    volume_options,
     click.option(
         "--mask", type=locate, metavar="FILE", help="An array that is 0 where to leave out."
     ),
@@ -68,44 +70,25 @@ def read_jobs(flags: dict[str, Any]) -> list[Arguments]:
     if bool(listed) == bool(named):
         raise click.UsageError("Give either INPUTS or --manifest.")
     pooling = _ANY_POOLING if listed else settings_from(flags)[0]
-    like = common_arguments(pooling, flags["key"], flags["levels"], flags.get("overwrite", False))
+    if flags["levels"] != AUTO:
+        whole_number("--levels", flags["levels"], 0, MAX_LEVELS)
+    volume = VolumeOptions(**given(VolumeOptions, flags))
+    like = common_arguments(
+        pooling, flags["key"], flags["levels"], flags.get("overwrite", False), volume
+    )
     like = like._replace(
         mask=flags["mask"] and formats.load(flags["mask"]),
         indices=flags["indices"] and formats.load(flags["indices"], "indices"),
     )
     if listed:
         return manifest.read(listed, flags, like)
-    return [like._replace(x=path) for path in expand(named)]
-
-
-def expand(places: Iterable[Location]) -> list[Location]:
-    """The files that names, folders and patterns stand for. A missing name fails as a job."""
-    paths: list[Location] = []
-    for place in places:
-        store, found = store_of(place), [place]
-        if _is_folder_of_inputs(place):
-            found = [p for p in store.children(place) if formats.is_known(p) and p.name[0] != "."]
-        elif glob.escape(str(place)) != str(place):
-            found = store.glob(place)
-        if not found:
-            raise NotFound(f"{place} holds or matches no file that poolq reads")
-        paths += sorted(found)
-    return paths
-
-
-def _is_folder_of_inputs(place: Location) -> bool:
-    if formats.is_zarr(place):
-        return False
-    if isinstance(place, Path):
-        return os.path.isdir(place) and not is_zarr_folder(place)
-    is_named = formats.is_known(place) or glob.escape(place.key) != place.key
-    if is_named or place.scheme in WEB_SCHEMES:
-        return False
-    return not store_of(place).is_file(place) and not is_zarr_folder(place)
+    return [with_input(like, x) for x in ([named] if volume.as_volume else expand(named))]
 
 
 def with_outputs(jobs: list[Arguments], flags: dict[str, Any]) -> list[Arguments]:
     """A folder or a pattern does not stand for what an earlier run of this command wrote."""
+    if flags["in_place"] and (flags["out"] or flags["stack"]):
+        raise click.UsageError("--in-place writes into its input, so not with -o or --stack.")
     placed = _placed(jobs, flags["out"], stack=flags["stack"])
     written = {real_of(out) for out in {arguments.out for arguments in placed} if out}
     for name in ("mask", "indices", "manifest", "report"):
@@ -113,6 +96,8 @@ def with_outputs(jobs: list[Arguments], flags: dict[str, Any]) -> list[Arguments
             raise ParameterMismatch(
                 f"{flags[name]} is --{name} and an output; choose another output"
             )
+    if flags["in_place"] or flags["as_volume"]:
+        return list(without_clashes(placed))
     named = set(map(locate, flags["inputs"]))
     # An input that is only its own output stays, and is refused.
     made = (

@@ -9,9 +9,10 @@ import click
 
 from poolq.cli.display.terminal import printable, say
 from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.volume_options import CODECS, VolumeOptions
 from poolq_shared.config.worker_settings import DEFAULT_URL, URL_VARIABLE
 from poolq_shared.errors import PoolqError
-from poolq_shared.pooling.pooling import COLORS, INDEX_TYPES, MODES, Pooling
+from poolq_shared.pooling.pooling import AUTO, COLORS, INDEX_TYPES, MODES, Pooling, is_auto
 from poolq_shared.storage.locations import as_url
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,6 +26,21 @@ def numbers(text: str) -> int | tuple[int, ...]:
     except ValueError:
         raise ValueError(f"{text!r} is not whole numbers with commas, such as 3 or 1,2,2") from None
     return parts if "," in text else parts[0]
+
+
+def _kernel(text: str) -> object:
+    return AUTO if is_auto(text) else numbers(text)
+
+
+def level_count(text: Any) -> object:
+    try:
+        return AUTO if is_auto(text) else int(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a whole number, or auto") from None
+
+
+def _sizes(text: str) -> list[float]:
+    return [_number(part) for part in text.removesuffix(",").split(",")]
 
 
 def _number(text: str) -> float:
@@ -54,7 +70,7 @@ def together(*options: Decorator) -> Callable[[F], F]:
 
 pooling_options = together(
     click.option("--mode", help=f"{', '.join(MODES)}."),
-    click.option("--kernel", type=numbers, metavar="N[,N...]", help="The window's size."),
+    click.option("--kernel", type=_kernel, metavar="N[,N...]", help="The window's size, or auto."),
     click.option("--stride", type=numbers, metavar="N[,N...]", help="Default: the kernel."),
     click.option(
         "--pad",
@@ -81,6 +97,32 @@ pooling_options = together(
         metavar="N[,N...]",
         help="Run backward: the inputs are gradients, and the outputs have this shape.",
     ),
+)
+
+volume_options = together(
+    click.option(
+        "--factors",
+        type=lambda text: [numbers(part) for part in text.split("/")],
+        metavar="KERNEL[/KERNEL...]",
+        help="A kernel for each level, such as 1,2,2/2,2,2.",
+    ),
+    click.option("--in-place", is_flag=True, help="Add or rebuild the levels of an OME-Zarr."),
+    click.option(
+        "--as-volume",
+        is_flag=True,
+        help="The inputs are the slices of one volume. A pattern may name axes: "
+        "'t{t}_c{c}_z{z}.tif'.",
+    ),
+    click.option(
+        "--voxel-size", type=_sizes, metavar="Z,Y,X", help="Gives or overrides the input's."
+    ),
+    click.option("--unit", help="Of the voxel size, such as um or nm."),
+    click.option(
+        "--chunks", type=numbers, metavar="N[,N...]", help="Of a Zarr output's last axes."
+    ),
+    click.option("--shards", type=numbers, metavar="N[,N...]", help="Files of many chunks each."),
+    click.option("--codec", metavar="NAME[:LEVEL]", help=f"{', '.join(CODECS)}."),
+    click.option("--ome-version", help="0.5 (default), or 0.4 for older viewers."),
 )
 
 config_options = together(
@@ -129,7 +171,9 @@ def as_usage_error() -> Iterator[None]:
         raise click.UsageError(printable(error)) from error
 
 
-def given(kind: type[Pooling | ModelConfig], flags: dict[str, Any]) -> dict[str, Any]:
+def given(
+    kind: type[Pooling | ModelConfig | VolumeOptions], flags: dict[str, Any]
+) -> dict[str, Any]:
     """The flags that set a field of `kind`."""
     return {f.name: flags[f.name] for f in fields(kind) if flags.get(f.name) is not None}
 
@@ -139,7 +183,15 @@ def config_from(flags: dict[str, Any]) -> ModelConfig:
         return ModelConfig(**given(ModelConfig, flags))
 
 
+def with_pyramid_defaults(flags: dict[str, Any]) -> dict[str, Any]:
+    if not any(map(flags.get, ("levels", "factors", "in_place"))):
+        return flags
+    defaults = {"mode": "average", "kernel": None if flags.get("output_size") else AUTO}
+    return flags | {name: value for name, value in defaults.items() if flags.get(name) is None}
+
+
 def settings_from(flags: dict[str, Any]) -> tuple[Pooling, ModelConfig]:
+    flags = with_pyramid_defaults(flags)
     # Click cannot require it, since a manifest's rows may give it instead.
     if flags.get("mode") is None:
         raise click.UsageError(f"Missing option '--mode': give one of {', '.join(MODES)}.")

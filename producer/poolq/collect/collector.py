@@ -209,7 +209,7 @@ class Collector(OutcomeReader):
             gathered = self._assemble(tiles, tiling, on_disk)
         except PoolqError as error:
             gathered = error
-        if isinstance(gathered, PoolqError) and on_disk and records.is_current(on_disk):
+        if isinstance(gathered, PoolqError) and on_disk and records.is_done(on_disk):
             return []  # Another handle has finished it.
         if isinstance(gathered, NotFound) and tiles is not None:
             tiles.discard()
@@ -223,7 +223,7 @@ class Collector(OutcomeReader):
         if not (tiles or assembly or all_kept(self.server, tiling.batch)):
             return _tiles_gone()
         tiles = tiles or Collector(
-            self.server, tiling.batch, assembly=assembly or assembly_for(tiling.blueprint, None)
+            self.server, tiling.batch, assembly=assembly or assembly_for(tiling.decoded(), None)
         )
         tiles.collect_finished()
         # Another handle may have put some of its tiles.
@@ -253,8 +253,8 @@ class Collector(OutcomeReader):
 
 def assembly_for(blueprint: Blueprint, target: Target | None) -> DiskAssembly | MemoryAssembly:
     if target is None or target.row is not None:
-        return MemoryAssembly(blueprint.steps()[0])
-    return DiskAssembly.begin(target, blueprint)
+        return MemoryAssembly(blueprint.steps[0])
+    return DiskAssembly.begin(target, blueprint.encode())
 
 
 def _tiles_gone() -> NotAllocated:

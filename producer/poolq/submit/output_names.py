@@ -7,10 +7,10 @@ from pathlib import Path
 
 from poolq_shared import formats
 from poolq_shared.errors import ParameterMismatch
-from poolq_shared.jobs.arguments import PATHS, Arguments, name_of, path_of
+from poolq_shared.jobs.arguments import PATHS, Arguments, SliceList, name_of, path_of
 from poolq_shared.outputs.stack import check_stack
 from poolq_shared.outputs.target import Row, stored_path
-from poolq_shared.storage.locations import Location, Url
+from poolq_shared.storage.locations import Location, Url, locate
 from poolq_shared.storage.paths import real_path, real_path_by_folder
 
 # These modes give a type that no picture holds.
@@ -55,7 +55,7 @@ def without_clashes(jobs: Iterable[Arguments]) -> Iterable[Arguments]:
         if is_new_stack:  # Its one output is no file yet, and so no input.
             yield arguments
             continue
-        source = name_of(arguments.x)
+        source = None if arguments.options.in_place else name_of(arguments.x)
         for extra in (arguments.mask, arguments.indices):
             inputs.update([resolve(extra)] if isinstance(extra, Location) else [])
         if source is not None:
@@ -82,10 +82,17 @@ def _name_for(index: int, arguments: Arguments) -> str:
         if isinstance(arguments.x, Path)
         else path_of(arguments.x) or Path(f"{index}.npy")
     )
+    if arguments.options.as_volume:  # It is called after its folder.
+        first = locate(
+            arguments.x[0] if isinstance(arguments.x, SliceList) else arguments.x
+        ).absolute()
+        path = first.parent if formats.is_known(first) else first
     suffix = formats.suffix_of(path) if formats.is_known(path) else ""
     stem, pooling = path.name[: len(path.name) - len(suffix)], arguments.pooling
     if arguments.levels:
         return f"{stem}.ome.zarr"
+    if arguments.options.as_volume and not pooling.save_index:
+        return f"{stem}.zarr"
     if pooling.save_index and pooling.input_shape is None:
         return f"{stem}.npz"
     if not suffix or (pooling.mode in _WIDENING and formats.is_picture(path)):

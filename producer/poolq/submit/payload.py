@@ -11,8 +11,8 @@ from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.errors import PoolqError
 from poolq_shared.host import shared_memory
 from poolq_shared.host.shared_memory import Place
-from poolq_shared.jobs.arguments import Arguments, extras_of, name_of
-from poolq_shared.jobs.prepare import PreparedJob
+from poolq_shared.jobs.arguments import Arguments, SliceList, extras_of, name_of
+from poolq_shared.jobs.prepared import PreparedJob
 from poolq_shared.ledger.stores import PLACEHOLDER
 from poolq_shared.limits import MAX_RANK
 from poolq_shared.outputs.target import Target, stored_path
@@ -24,9 +24,13 @@ from poolq_shared.wire.tensors import describe, for_travel, may_halve, tensor_of
 def spec_of(index: int, arguments: Arguments, target: Target | None) -> JobSpec:
     spec = JobSpec(index, target=target, levels=arguments.levels)
     path = name_of(arguments.x)
-    if path and not (isinstance(path, Url) and path.is_signed):
+    # A retry finds its options in its target.
+    is_whole = target is not None or not arguments.options.as_volume
+    if path and is_whole and not (isinstance(path, Url) and path.is_signed):
         spec.source, spec.key = stored_path(path), arguments.key
         spec.anonymous = isinstance(path, Url) and path.anonymous
+    elif isinstance(arguments.x, SliceList):
+        spec.key, spec.anonymous = arguments.key, getattr(arguments.x[0], "anonymous", False)
     return spec
 
 

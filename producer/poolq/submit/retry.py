@@ -1,5 +1,6 @@
 """Submits a batch's failed jobs again, from the inputs that Redis keeps for them."""
 
+import dataclasses
 from collections import defaultdict
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from poolq.collect.collector import Collector
 from poolq.submit.session import Session
 from poolq.submit.submission import Submission
 from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.volume_options import NO_OPTIONS
 from poolq_shared.errors import GeneralError, NotAllocated, PoolqError, error_for
 from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.ledger import batches, stores
@@ -85,5 +87,7 @@ def _arguments_of(spec: JobSpec, like: Arguments, joins: str) -> Arguments:
     )
     if (target := spec.target) is None:
         return arguments
+    options = target.options or NO_OPTIONS
+    options = options if spec.source else dataclasses.replace(options, as_volume=False)
     row = target.row and replace(target.row, joins=joins or target.row.joins)
-    return arguments._replace(out=target.file, overwrite=target.overwrite, row=row)
+    return arguments._replace(out=target.file, overwrite=target.overwrite, row=row, options=options)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import cast
 
+import msgspec
 import numpy as np
 
 from poolq.collect.collector import Collector
@@ -17,21 +18,23 @@ from poolq_shared.arrays import boxes
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.config.model_config import ModelConfig
-from poolq_shared.errors import PoolqError, RequestBusy, naming
-from poolq_shared.jobs.arguments import Arguments, name_of
+from poolq_shared.errors import OutOfBounds, PoolqError, RequestBusy, naming
+from poolq_shared.jobs.arguments import Arguments, name_of, target_of
 from poolq_shared.jobs.look_ahead import look_ahead
-from poolq_shared.jobs.prepare import PreparedJob, prepare
+from poolq_shared.jobs.prepare import prepare
+from poolq_shared.jobs.prepared import PreparedJob
 from poolq_shared.jobs.unopened import unopened_job
 from poolq_shared.ledger import recording
 from poolq_shared.ledger.connection import LedgerError, outages_until
 from poolq_shared.ledger.stores import CHUNK
+from poolq_shared.limits import MAX_REQUEST_BYTES
 from poolq_shared.outputs import records
 from poolq_shared.outputs.records import UP_TO_DATE
 from poolq_shared.outputs.stack import Stack
-from poolq_shared.outputs.target import Target, stored_path
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
 from poolq_shared.storage.locations import Url
+from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.wire.messages import JobSpec, Result, Tiling, failure
 from poolq_shared.wire.tensors import Tensor, describe
 
@@ -137,7 +140,7 @@ class Submission:
 
     def add_refused(self, arguments: Arguments, error: PoolqError) -> None:
         index, out = self._packer.total, arguments.out
-        target = Target(stored_path(out), arguments.overwrite, row=arguments.row) if out else None
+        target = target_of(arguments, row=arguments.row) if out else None
         result = failure(index, naming(error, arguments.x) if name_of(arguments.x) else error)
         spec, config = payload.spec_of(index, arguments, target), arguments.config or self._config
         kept = self._keep_for_retry(spec, arguments)
@@ -222,13 +225,17 @@ class Submission:
         with ExitStack() as on_error:
             try:
                 if job.writes:
-                    spec.tiling = Tiling(job.blueprint(), secrets.token_hex(8), gate, fed=False)
+                    spec.tiling = Tiling(
+                        _storable(job.blueprint()), secrets.token_hex(8), gate, fed=False
+                    )
                 else:
                     parent = f"{self.collector.batch}:{index}"
                     sender = TileSender(self._session, job, self._owner, parent, block=block)
                     on_error.callback(sender.abandon)
                     sender.send()
-                    spec.tiling = Tiling(sender.blueprint, sender.collector.batch, gate, fed=True)
+                    spec.tiling = Tiling(
+                        msgspec.Raw(sender.blueprint), sender.collector.batch, gate, fed=True
+                    )
                     self.collector.tiles[index] = sender.collector
                     on_error.callback(self.collector.tiles.pop, index, None)
             except (RequestBusy, LedgerError):  # These are no fault of the job.
@@ -244,3 +251,12 @@ class Submission:
             kept = self._keep_for_retry(spec, job.arguments)
             self._packer.append(spec, job.pooling, job.config, kept, block=block)
             on_error.pop_all()
+
+
+def _storable(blueprint: Blueprint) -> msgspec.Raw:
+    if len(encoded := blueprint.encode()) > MAX_REQUEST_BYTES - 2**16:
+        raise OutOfBounds(
+            f"it has {len(blueprint.parts or blueprint.images):,} files or images, too many for "
+            "one request; split it, or run it with --direct"
+        )
+    return msgspec.Raw(encoded)

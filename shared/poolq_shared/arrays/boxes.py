@@ -46,3 +46,7 @@ def cells(box: Box, steps: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Box
     ranges = (range(a // step, -(-b // step)) for (a, b), step in zip(box, steps, strict=True))
     for position in itertools.product(*ranges):
         yield position, tuple((n * s, (n + 1) * s) for n, s in zip(position, steps, strict=True))
+
+
+def hull(one: Box, other: Box) -> Box:
+    return tuple((min(a, c), max(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))

@@ -5,6 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any, BinaryIO, NamedTuple, cast
 
+from poolq_shared.config.volume_options import CODECS
 from poolq_shared.errors import NetworkNotRead, Unsupported, missing_extra
 from poolq_shared.formats.interface import Codec
 from poolq_shared.storage.locations import Location
@@ -19,6 +20,7 @@ class Format(NamedTuple):
     signature: bytes = b""  # A pattern for its first bytes. A format that is a folder has none.
     offsets: tuple[int, ...] = (0,)  # Where else the signature may lie.
     picture: bool = False  # It holds one image of 8 or 16 bits.
+    codecs: str = ""  # Those that may be asked for, with spaces between them.
 
     @property
     def is_folder(self) -> bool:
@@ -30,7 +32,7 @@ class Format(NamedTuple):
 
 
 NPY = Format("npy", ".npy", ".npy", rb"\x93NUMPY")
-ZARR = Format("zarr", "Zarr", ".zarr .ome.zarr")
+ZARR = Format("zarr", "Zarr", ".zarr .ome.zarr", codecs=" ".join(CODECS))
 FORMATS = (
     # It has no signature, but starts with the length of a JSON object, which may look like one.
     Format("safetensors", "safetensors", ".safetensors", rb".{4}\0{4}\{"),
@@ -38,9 +40,22 @@ FORMATS = (
     Format("npz", ".npz", ".npz", rb"PK\x03\x04|PK\x05\x06"),
     Format("png", "PNG", ".png", rb"\x89PNG", picture=True),
     Format("jpeg", "JPEG", ".jpg .jpeg", rb"\xff\xd8\xff", picture=True),
-    Format("tiff", "TIFF", ".tif .tiff .ome.tif .ome.tiff", rb"II[*+]\0|MM\0[*+]"),
+    Format(
+        "tiff",
+        "TIFF",
+        ".tif .tiff .ome.tif .ome.tiff",
+        rb"II[*+]\0|MM\0[*+]",
+        codecs="zstd gzip none",
+    ),
     # It may follow a preamble, as it does in MATLAB's files.
-    Format("hdf5", "HDF5", ".h5 .hdf5", rb"\x89HDF\r\n\x1a\n", (0, 512, 1024, 2048, 4096)),
+    Format(
+        "hdf5",
+        "HDF5",
+        ".h5 .hdf5",
+        rb"\x89HDF\r\n\x1a\n",
+        (0, 512, 1024, 2048, 4096),
+        codecs="gzip none",
+    ),
     ZARR,
 )
 _BY_SUFFIX = {suffix: each for each in FORMATS for suffix in each.suffixes.split()}

@@ -11,6 +11,7 @@ import numpy as np
 
 from poolq_shared.arrays.boxes import Box, Shape, cells, count, slices
 from poolq_shared.arrays.dtypes import Array, DType
+from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import Unsupported
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import (
@@ -78,12 +79,18 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
     refuse_bfloat16(suffix, dtypes[0])
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
+def write(
+    path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata, options: VolumeOptions
+) -> None:
+    codec, level = options.compression or ("none", 0)
+    filters = {} if codec == "none" else {"compression": codec, "compression_opts": level}
     # Through a file of Python's, HDF5 takes no lock, which many network file systems refuse.
     with path.open("w+b") as file, h5py.File(file, "w") as root:
         for name, array in zip(ARRAY_NAMES, arrays, strict=False):
-            dataset = root.create_dataset(name, array.shape, array.dtype, track_times=False)
-            for box in raw.slabs(array.shape, array.itemsize):
+            dataset = root.create_dataset(
+                name, array.shape, array.dtype, track_times=False, **(filters if array.size else {})
+            )
+            for box in raw.slabs(array.shape, array.itemsize, dataset.chunks):
                 dataset[slices(box)] = array[slices(box)]
 
 

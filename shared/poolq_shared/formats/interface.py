@@ -10,8 +10,10 @@ import numpy as np
 
 from poolq_shared.arrays.boxes import Box, Shape, cut, shape_of, slices
 from poolq_shared.arrays.dtypes import Array, DType
+from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import NetworkNotRead, NotFound, ParameterMismatch, Unsupported
 from poolq_shared.formats.metadata import Metadata
+from poolq_shared.storage.interface import Tree
 
 # What an output and its indices are called, in a file that holds several arrays.
 ARRAY_NAMES = ("output", "indices")
@@ -31,6 +33,8 @@ class Source(NamedTuple):
     # Reading part of such a block costs as much as reading all of it. None: plain C order.
     chunks: Shape | None = None
     chunk_bytes: int = 0  # What one takes when it is decoded, which may exceed the array.
+    folder: Tree | None = None  # The Zarr folder that it lies in.
+    stored: object = None  # What a `WritableArray` may copy chunks from, as they are.
 
 
 class ArraySpec(NamedTuple):
@@ -40,10 +44,11 @@ class ArraySpec(NamedTuple):
     dtype: DType
     chunks: Shape
     metadata: Metadata
+    shards: Shape | None = None
 
 
 class WritableArray(Protocol):
-    """Processes on many hosts may write to it at once, in boxes that share no chunk."""
+    """Processes on many hosts may write to it at once, in boxes that share no chunk or shard."""
 
     def read(self, box: Box) -> Array: ...
 
@@ -67,7 +72,14 @@ class Codec(Protocol):
     def check(self, suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
         """Raises unless a file can hold arrays of this shape and these types unchanged."""
 
-    def write(self, path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
+    def write(
+        self,
+        path: Path,
+        suffix: str,
+        arrays: Sequence[Array],
+        metadata: Metadata,
+        options: VolumeOptions,
+    ) -> None:
         """Writes arrays that passed `check`. They may be memory maps larger than memory."""
 
 

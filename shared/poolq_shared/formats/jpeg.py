@@ -10,6 +10,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array, DType
+from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.formats import picture, raw
 from poolq_shared.formats.interface import ReadOptions, Source, require_bytes
 from poolq_shared.formats.metadata import Metadata
@@ -45,7 +46,9 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
     picture.check(suffix, shape, dtypes, metadata.layout, _KINDS, _LONGEST_SIDE)
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
+def write(
+    path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata, options: VolumeOptions
+) -> None:
     image = Image.fromarray(picture.without_lone_channel(arrays[0]))
     if metadata.palette and image.mode == "L":
         # JPEG has no palette, and its losses would turn one label's number into another's.

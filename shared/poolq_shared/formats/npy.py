@@ -13,6 +13,7 @@ from numpy.lib import format as npy
 
 from poolq_shared.arrays.boxes import Box, Shape, slices
 from poolq_shared.arrays.dtypes import DTYPES, Array, DType
+from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import (
@@ -68,7 +69,9 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
     refuse_bfloat16(suffix, dtypes[0])
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
+def write(
+    path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata, options: VolumeOptions
+) -> None:
     with path.open("wb") as file:
         write_member(file, arrays[0])
 

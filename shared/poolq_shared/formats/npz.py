@@ -13,6 +13,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
 from poolq_shared.arrays.boxes import Box, Shape, whole
 from poolq_shared.arrays.dtypes import Array, DType
+from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.formats import npy, raw
 from poolq_shared.formats.interface import (
@@ -54,7 +55,9 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
     refuse_bfloat16(suffix, dtypes[0])
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
+def write(
+    path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata, options: VolumeOptions
+) -> None:
     with ZipFile(path, "w") as archive:
         for name, array in zip(ARRAY_NAMES, arrays, strict=False):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

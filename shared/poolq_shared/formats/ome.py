@@ -1,29 +1,92 @@
-"""OME-Zarr's `multiscales` metadata: versions 0.4 and 0.5 are read, and 0.5 is written."""
+"""OME-Zarr's metadata: versions 0.1 to 0.5 are read, and 0.4 and 0.5 are written."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
+from poolq_shared import VERSION
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats.metadata import KINDS, SPATIAL, AxisScale, Metadata, in_zyx, layout_of
+from poolq_shared.pooling.plan import Plan
+
+Json = dict[str, Any]
+
+_VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5")
+# Before 0.5, each of these stated the version for itself.
+_VERSIONED = ("plate", "well", "image-label")
+_KINDS = {
+    "multiscales": list,
+    "labels": list,
+    "series": list,
+    "bioformats2raw.layout": int,
+} | dict.fromkeys((*_VERSIONED, "omero"), dict)
 
 
-def levels(attributes: dict[str, Any]) -> dict[str, Metadata]:
-    """The levels of a group by path, finest first. There are none unless it is an image."""
-    images = attributes.get("ome", attributes).get("multiscales")
-    if not images:
-        return {}
+class Attributes(NamedTuple):
+    """Those of a group, whatever its version."""
+
+    ome: Json
+    others: Json
+    version: str = ""
+
+    def as_stored(self, version: str) -> Json:
+        ome = {name: _at(version, name, value) for name, value in self.ome.items()}
+        if version == "0.4" or not ome:
+            return self.others | ome
+        return {"ome": {"version": version} | ome} | self.others
+
+
+def parse(attributes: Json) -> Attributes:
+    """Refuses a version that poolq does not know."""
+    nested = attributes.get("ome")
+    is_nested = isinstance(nested, dict) and not nested.keys().isdisjoint({"version", *_KINDS})
+    names = ["omero"] if is_nested else _KINDS
+    ome = {
+        name: attributes[name] for name in names if isinstance(attributes.get(name), _KINDS[name])
+    }
+    others = {
+        k: v for k, v in attributes.items() if k not in ome and not (is_nested and k == "ome")
+    }
+    ome |= cast(Json, nested) if is_nested else {}
+    parts = [ome, *ome.get("multiscales", ()), *map(ome.get, _VERSIONED)]
+    stated = [
+        str(part["version"]) for part in parts if isinstance(part, dict) and "version" in part
+    ]
+    for version in stated:
+        if version.removesuffix("-dev") not in _VERSIONS:
+            raise Unsupported(
+                f"it is OME-Zarr {version:.20}, and poolq knows {_VERSIONS[0]} to {_VERSIONS[-1]}"
+            )
+    ome.pop("version", None)
+    return Attributes(ome, others, next(iter(stated), ""))
+
+
+def _at(version: str, name: str, value: Any) -> Any:
+    """A field, which states its version where that version has it do so."""
+
+    def stating(part: Json) -> Json:
+        rest = {key: each for key, each in part.items() if key != "version"}
+        return {"version": version} | rest if version == "0.4" or name == "plate" else rest
+
+    if name == "multiscales":
+        return list(map(stating, value))
+    return stating(value) if name in (*_VERSIONED, "omero") and isinstance(value, dict) else value
+
+
+def levels(image: Json, *, placed: bool = True) -> dict[str, Metadata]:
+    """The levels of one entry of `multiscales` by path, finest first.
+
+    They are `placed` by the transformations that they all share.
+    """
     try:
-        image = images[0]
-        # Before 0.4 an axis was only a name, and before 0.3 there were always five.
-        axes = [
-            {"name": axis} if isinstance(axis, str) else axis for axis in image.get("axes", "tczyx")
+        scales = [
+            AxisScale(axis["name"], _kind_of(axis), axis.get("unit") or "")
+            for axis in _axes_of(image)
         ]
-        scales = [AxisScale(axis["name"], _kind_of(axis), axis.get("unit") or "") for axis in axes]
-        shared = image.get("coordinateTransformations") or []
+        shared = (placed and image.get("coordinateTransformations")) or []
         return {
-            level["path"]: Metadata(
+            level["path"].rstrip("/"): Metadata(
                 _layout_of(scales),
                 _transformed(scales, [*level.get("coordinateTransformations", []), *shared]),
             )
@@ -31,6 +94,13 @@ def levels(attributes: dict[str, Any]) -> dict[str, Metadata]:
         }
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise NetworkNotRead(f"its OME-Zarr metadata is damaged: {error!r}") from error
+
+
+def _axes_of(image: Json) -> list[Json]:
+    """Before 0.4 an axis was only a name, and before 0.3 there were always five."""
+    return [
+        {"name": axis} if isinstance(axis, str) else axis for axis in image.get("axes", "tczyx")
+    ]
 
 
 def arrange(rank: int, metadata: Metadata) -> dict[int, AxisScale]:
@@ -62,24 +132,44 @@ def arrange(rank: int, metadata: Metadata) -> dict[int, AxisScale]:
     return arranged
 
 
-def attributes_of(levels: Sequence[Sequence[AxisScale]]) -> dict[str, Any]:
-    """The attributes of a group whose arrays `0`, `1`, ... have these arranged scales."""
+def multiscale(levels: Mapping[str, Sequence[AxisScale]], like: Json) -> Json:
+    """An entry of `multiscales`, from each array's scales. The rest is as in `like`."""
+    known = {axis["name"]: axis for axis in _axes_of(like)}
     axes = [
-        {"name": own.name, "type": own.kind} | ({"unit": own.unit} if own.unit else {})
-        for own in levels[0]
+        known.get(own.name, {})
+        | {"name": own.name}
+        | {k: v for k, v in (("type", own.kind), ("unit", own.unit)) if v}
+        for own in next(iter(levels.values()))
     ]
-    datasets = [
+    kept = {name: value for name, value in like.items() if name != "coordinateTransformations"}
+    return {"name": "image"} | kept | {"axes": axes, "datasets": datasets(levels)}
+
+
+def datasets(levels: Mapping[str, Sequence[AxisScale]]) -> list[Json]:
+    return [
         {
-            "path": str(number),
+            "path": path,
             "coordinateTransformations": [
                 {"type": "scale", "scale": [float(own.scale) for own in scales]},
                 {"type": "translation", "translation": [float(own.offset) for own in scales]},
             ],
         }
-        for number, scales in enumerate(levels)
+        for path, scales in levels.items()
     ]
-    image = {"name": "image", "axes": axes, "datasets": datasets}
-    return {"ome": {"version": "0.5", "multiscales": [image]}}
+
+
+def method_of(plans: Sequence[Plan]) -> Json:
+    """The fields of an entry of `multiscales` that say how its levels were made."""
+    if not plans:
+        return {}
+    mode = plans[0].pooling.mode
+    metadata = {
+        "method": "poolq",
+        "version": VERSION,
+        "description": f"Each level is the {mode} pooling of the one before it.",
+        "kwargs": {"poolings": [repr(plan.pooling) for plan in plans]},
+    }
+    return {"type": mode, "metadata": metadata}
 
 
 def _place_of(letter: str, own: AxisScale) -> str:

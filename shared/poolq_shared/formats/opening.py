@@ -18,13 +18,14 @@ from poolq_shared.errors import (
     PoolqError,
 )
 from poolq_shared.formats import catalog, npy
+from poolq_shared.formats.dataset import Dataset
 from poolq_shared.formats.interface import ReadOptions, Source
 from poolq_shared.storage import is_zarr_folder, store_of
 from poolq_shared.storage.interface import Tree, Version
 from poolq_shared.storage.locations import Location
 
 # A chunk this large is decoded however little memory a request has.
-_ANY_CHUNK_BYTES = 2**26
+ANY_CHUNK_BYTES = 2**26
 
 
 def open_path(
@@ -82,6 +83,17 @@ def open_file(
     )
 
 
+def open_dataset(path: Location | str, key: str | None, version: Version) -> Dataset | None:
+    """None unless it is an OME-Zarr image, plate, well or collection."""
+    try:
+        if not isinstance(folder := store_of(path).open(path, version, None, False), Tree):
+            folder.close()
+            return None
+        return cast(Dataset | None, catalog.load(catalog.ZARR).read_dataset(folder, key))
+    except Exception as error:
+        raise named(path, error) from error
+
+
 def load(path: Location, key: str | None = None) -> Array:
     """The whole array, which outlives the file. A large one may be a read-only map."""
     with open_path(path, key, mapped=True) as source:
@@ -111,7 +123,7 @@ class _Opened:
         self._options = ReadOptions(key, labels, self._closers.append)
 
     def __enter__(self) -> Source:
-        name, lock = self._name, threading.Lock()
+        name = self._name
         try:
             source = self._start(self._options)
         except BaseException as error:
@@ -120,29 +132,36 @@ class _Opened:
                 raise named(name, error) from error
             raise
 
-        def read(box: Box) -> Array:
-            try:
-                if source.chunk_bytes > max(self._memory, _ANY_CHUNK_BYTES):
-                    raise NotAllocated(
-                        f"one of its chunks takes {source.chunk_bytes:,} bytes, and a request has "
-                        f"{self._memory:,}; use smaller chunks, or give workers more --memory"
-                    )
-                with lock:  # A file has one position.
-                    return source.read(box)
-            except Exception as error:
-                raise named(name, error) from error
-
-        return Source(source.shape, source.dtype, read, source.metadata, source.chunks)
+        return guarded(name, source, self._memory)
 
     def __exit__(self, *_: object) -> None:
         while self._closers:
             self._closers.pop()()
 
 
+def guarded(name: object, source: Source, memory: int) -> Source:
+    """The same, with its name in every error, and for any thread."""
+    lock = threading.Lock()
+
+    def read(box: Box) -> Array:
+        try:
+            if source.chunk_bytes > max(memory, ANY_CHUNK_BYTES):
+                raise NotAllocated(
+                    f"one of its chunks takes {source.chunk_bytes:,} bytes, and a request has "
+                    f"{memory:,}; use smaller chunks, or give workers more --memory"
+                )
+            with lock:  # A file has one position.
+                return source.read(box)
+        except Exception as error:
+            raise named(name, error) from error
+
+    return Source(source.shape, source.dtype, read, *source[3:])
+
+
 def named(name: object, error: Exception) -> PoolqError:
     if isinstance(error, PoolqError):
         is_named = error.message.startswith((f"{name} has changed", f"{name}: ", f"{name}/"))
-        return error if is_named else type(error)(f"{name}: {error.message}")
+        return type(error)(error.message if is_named else f"{name}: {error.message}")
     if isinstance(error, FileNotFoundError):
         return NotFound(f"{name}: there is no such file")
     if isinstance(error, MemoryError):

@@ -11,6 +11,7 @@ from PIL.PngImagePlugin import PngImageFile
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array, DType
+from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import Unsupported, missing_extra
 from poolq_shared.formats import picture, raw
 from poolq_shared.formats.interface import DEFLATE_RATIO, ReadOptions, Source, require_bytes
@@ -63,20 +64,22 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
         _codecs()
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
+def write(
+    path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata, options: VolumeOptions
+) -> None:
     array = picture.without_lone_channel(arrays[0])
     if array.itemsize == 2 and array.ndim == 3:
         path.write_bytes(_codecs().png_encode(np.ascontiguousarray(array, np.uint16)))
         return
-    image, options = Image.fromarray(array), {}
+    image, extras = Image.fromarray(array), {}
     if metadata.palette and image.mode == "L":
         # Pillow keeps only as many bits as the palette's length needs.
         length = min(max(len(metadata.palette) // 4, int(array.max()) + 1), 256)
         colours = np.frombuffer((metadata.palette + b"\0\0\0\xff" * 256)[: 4 * length], np.uint8)
         image.putpalette(colours.reshape(-1, 4)[:, :3].tobytes())
         if colours[3::4].min() < 255:
-            options["transparency"] = colours[3::4].tobytes()
-    image.save(path, "PNG", **options)
+            extras["transparency"] = colours[3::4].tobytes()
+    image.save(path, "PNG", **extras)
 
 
 def _open(file: BinaryIO) -> PngImageFile:

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DTYPES, Array, DType
+from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import (
@@ -66,7 +67,9 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
     """The format holds every type and shape that poolq gives."""
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
+def write(
+    path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata, options: VolumeOptions
+) -> None:
     # The library writes an array's memory as it lies, whatever its strides.
     named = {
         name: np.asarray(array, order="C") for name, array in zip(ARRAY_NAMES, arrays, strict=False)

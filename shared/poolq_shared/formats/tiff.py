@@ -13,16 +13,22 @@ import tifffile
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array, DType
+from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import NetworkNotRead, Unsupported
 from poolq_shared.formats import tiff_metadata, tiff_pages
+from poolq_shared.formats.chunking import TIFF_TILE
 from poolq_shared.formats.interface import ReadOptions, Source, choose_key, refuse_bfloat16
 from poolq_shared.formats.metadata import UNNAMED, AxisScale, Metadata, in_zyx
+from poolq_shared.host.cores import usable_cores
 
 # These kinds of file may name others as parts of themselves, which could lie outside `--allow`.
 _ONE_FILE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
 # From here on, tags are their vendors' own, and an editor may leave them pointing nowhere.
 _PRIVATE_TAGS = 32768
 _OME_AXES = re.compile("[TCZ]*YXS?")
+_COMPRESSIONS = {"zstd": "zstd", "gzip": "zlib"}
+# Offsets have 32 bits. Tags take room too, and noise grows a little when it is compressed.
+_MOST_CLASSIC_BYTES = 2**32 - 2**26
 
 
 def open_source(file: BinaryIO, options: ReadOptions) -> Source:
@@ -34,7 +40,13 @@ def open_source(file: BinaryIO, options: ReadOptions) -> Source:
         raise NetworkNotRead("the file is truncated or damaged: it has no page")
     if not all(names) or len(set(names)) < len(names):
         names = [str(number) for number in range(len(names))]
-    series = tiff.series[names.index(choose_key(options.key, names)) if len(names) > 1 else 0]
+    # A whole-slide image comes with small pictures of its label and its glass.
+    is_slide = tiff.is_svs or [each.is_pyramidal for each in tiff.series] == [
+        True,
+        *[False] * (len(names) - 1),
+    ]
+    is_plain = len(names) == 1 or (is_slide and options.key is None)
+    series = tiff.series[0 if is_plain else names.index(choose_key(options.key, names))]
     _require_stated_pages(tiff)
     source = tiff_pages.open_series(file, series)._replace(
         metadata=tiff_metadata.metadata_of(tiff, series)
@@ -67,22 +79,34 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
         )
 
 
-def write(path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata) -> None:
-    (array,) = arrays
+def write(
+    path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata, options: VolumeOptions
+) -> None:
+    """Arrays after the first are the levels of a pyramid."""
+    array, *levels = arrays
     axes, is_ome = _axes_of(array.shape, array.dtype, metadata), suffix.startswith(".ome")
     fields = {} if UNNAMED in axes or not metadata.layout else {"axes": axes}
     if is_ome:
         fields |= tiff_metadata.ome_fields(axes, metadata)
-    options: dict[str, Any] = {"photometric": "minisblack"}
+    page: dict[str, Any] = {"photometric": "minisblack"}
     if axes.endswith("YXS"):
-        options["planarconfig"] = "contig"
+        page["planarconfig"] = "contig"
         if array.shape[-1] in (3, 4):
-            options["photometric"] = "rgb"
+            page["photometric"] = "rgb"
     elif metadata.palette and array.dtype.name in ("uint8", "uint16"):
         colormap = tiff_metadata.colormap_of(metadata.palette, 256**array.itemsize)
-        options = {"photometric": "palette", "colormap": colormap}
+        page = {"photometric": "palette", "colormap": colormap}
+    codec, level = options.compression or ("none", 0)
+    if codec != "none":
+        page |= {"compression": _COMPRESSIONS[codec], "compressionargs": {"level": level}}
+    if levels:
+        page |= {"tile": (TIFF_TILE, TIFF_TILE), "maxworkers": usable_cores(), "buffersize": 2**25}
+    is_big = bool(levels) or array.nbytes > _MOST_CLASSIC_BYTES
     try:
-        tifffile.imwrite(path, array, ome=is_ome, metadata=fields, **options)
+        with tifffile.TiffWriter(path, bigtiff=is_big, ome=is_ome) as writer:
+            writer.write(array, metadata=fields, subifds=len(levels) or None, **page)
+            for smaller in levels:
+                writer.write(smaller, subfiletype=tifffile.FILETYPE.REDUCEDIMAGE, **page)
     except OSError as error:
         if error.errno is None:  # NumPy tells only how much it wrote. One more write tells why.
             with path.open("ab") as file:

@@ -6,17 +6,12 @@ from xml.etree import ElementTree
 import numpy as np
 
 from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.units import LENGTHS, length_named
 from poolq_shared.formats.metadata import KINDS, SPATIAL, AxisScale, Metadata
 
 # OME-TIFF's symbol for each of OME-Zarr's units.
 _SYMBOLS = {
-    "angstrom": "\N{LATIN CAPITAL LETTER A WITH RING ABOVE}",
-    "nanometer": "nm",
-    "micrometer": "\N{MICRO SIGN}m",
-    "millimeter": "mm",
-    "centimeter": "cm",
-    "meter": "m",
-    "inch": "in",
+    **{unit: symbol for unit, (symbol, _) in LENGTHS.items()},
     "millisecond": "ms",
     "second": "s",
     "minute": "min",
@@ -25,10 +20,7 @@ _SYMBOLS = {
 _UNITS = {
     **{unit: unit for unit in _SYMBOLS},
     **{symbol: unit for unit, symbol in _SYMBOLS.items()},
-    # ImageJ's spellings.
-    **dict.fromkeys(("um", "micron", "microns", "\\u00B5m"), "micrometer"),
-    "\N{GREEK SMALL LETTER MU}m": "micrometer",
-    "sec": "second",
+    "sec": "second",  # As ImageJ spells it.
 }
 _OME_FIELDS = {"T": "TimeIncrement", **{letter: f"PhysicalSize{letter}" for letter in SPATIAL}}
 # tifffile's letters for an unknown axis, and those that mean something else in a layout.
@@ -51,7 +43,14 @@ def metadata_of(tiff: Any, series: Any) -> Metadata:
     scales = []
     for letter in axes:
         scale, unit = sizes.get(letter, (1.0, ""))
-        scales.append(AxisScale(letter.lower(), KINDS.get(letter, ""), _UNITS.get(unit, ""), scale))
+        scales.append(
+            AxisScale(
+                letter.lower(),
+                KINDS.get(letter, ""),
+                _UNITS.get(unit) or length_named(str(unit)),
+                scale,
+            )
+        )
     return Metadata(axes, tuple(scales))
 
 

@@ -1,34 +1,31 @@
-"""Reads and writes the usual encodings of Zarr, a chunk on each thread.
+"""Reads the usual encodings of Zarr, a chunk on each thread.
 
 zarr's own pipeline takes several times as long, and inflates a chunk to any size that it states.
 """
 
-import gzip
 import math
 import queue
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import google_crc32c
 import imagecodecs
-import numcodecs
 import numpy as np
 
-from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Box, Shape, cells, overlap, shape_of, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.host import threads
 from poolq_shared.host.cores import usable_cores
-from poolq_shared.storage.interface import Bytes, Tree
+from poolq_shared.storage.interface import Bytes, Range, Tree
 
-_ABSENT = 2**64 - 1  # A shard's offset for a chunk that it leaves out.
-_CHECKSUM_BYTES = 4
+ABSENT = 2**64 - 1  # A shard's offset for a chunk that it leaves out.
+CHECKSUM_BYTES = 4
 # Of the chunks that are being decoded or encoded at once.
 _MOST_BYTES = 2**26
-_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 
 
 class Encoding(NamedTuple):
@@ -67,7 +64,8 @@ def encoding_of(described: dict[str, Any], dtype: DType) -> Encoding | None:
     return Encoding(dtype.newbyteorder(_byte_order(codecs[0])), name, settings, checksum, index_at)
 
 
-class Chunks(NamedTuple):
+@dataclass
+class Chunks:
     """One array of a folder."""
 
     folder: Tree
@@ -77,18 +75,20 @@ class Chunks(NamedTuple):
     chunks: Shape
     files: Shape  # The elements of one file: those of a shard, or of a chunk.
     fill: Any
+    # While a writer copies its files as they are: those that have been read, by key.
+    kept: dict[str, Bytes | None] | None = None
 
     def read(self, box: Box) -> Array:
         out = np.empty(shape_of(box), self.encoding.dtype.newbyteorder("="))
 
         # Many threads may wait for a store, but few decode, each into memory that is in cache.
         scratches: queue.SimpleQueue[Array] = queue.SimpleQueue()
-        for _ in range(max(1, min(self._threads, usable_cores()))):
+        for _ in range(max(1, min(self.threads, usable_cores()))):
             scratches.put(np.empty(math.prod(self.chunks) * out.itemsize, np.uint8))
 
         def read_chunk(place: tuple[Box, str, tuple[int, int] | None]) -> None:
             covered, key, part = place
-            data = None if part and part[0] == _ABSENT else self.folder.read(key, part)
+            data = None if part and part[0] == ABSENT else self._read(key, part)
             shared, scratch = overlap(covered, box), scratches.get()
             try:
                 chunk = None if data is None else self._decode(key, data, scratch)
@@ -98,71 +98,28 @@ class Chunks(NamedTuple):
             finally:
                 scratches.put(scratch)
 
-        threads.each(read_chunk, self._places(box), self._threads)
+        threads.each(read_chunk, self._places(box), self.threads)
         return out
 
-    def write(self, box: Box, array: Array) -> None:
-        """A chunk that holds only the fill value is left out."""
-        shape = boxes.whole(self.shape)
-
-        def write_file(cell: tuple[tuple[int, ...], Box]) -> None:
-            position, file = cell
-            held, common = overlap(file, shape), overlap(file, box)
-            values = array[slices(common, box)]
-            if common != held:
-                values = self.read(held)
-                values[slices(common, held)] = array[slices(common, box)]
-            if (data := self._encode_file(values, keep_blank=common != held)) is not None:
-                self.folder.write(self.key_of(position), data)
-
-        threads.each(write_file, cells(box, self.files), self._threads)
-        self.folder.flush()
-
     @property
-    def _threads(self) -> int:
+    def threads(self) -> int:
         size = math.prod(self.chunks) * self.encoding.dtype.itemsize
         return min(self.folder.threads, _MOST_BYTES // max(size, 1))
 
-    def _encode_file(self, values: Array, keep_blank: bool) -> Bytes | None:
-        """`values` start at the file's corner."""
-        if not self.encoding.index_at:
-            return self._encode(values, keep_blank)
-        index = np.full(self._index_shape, _ABSENT, "<u8")
-        start = index.nbytes + _CHECKSUM_BYTES if self.encoding.index_at == "start" else 0
-        parts: list[Bytes] = []
-        for position, cell in cells(boxes.whole(values.shape), self.chunks):
-            if (data := self._encode(values[slices(cell)], keep_blank)) is not None:
-                index[position] = start, len(data)
-                parts.append(data)
-                start += len(data)
-        parts.insert(
-            0 if self.encoding.index_at == "start" else len(parts), _with_checksum(index.tobytes())
-        )
-        return b"".join(parts) if len(parts) > 1 else None
-
-    def _encode(self, values: Array, keep_blank: bool) -> Bytes | None:
-        dtype, name, settings, checksum, _ = self.encoding
-        if values.shape == self.chunks:
-            chunk = np.ascontiguousarray(values, dtype)
-        else:
-            chunk = np.full(self.chunks, self.fill, dtype)
-            chunk[slices(boxes.whole(values.shape))] = values
-        bits, fill = (
-            each.view(f"u{dtype.itemsize}").reshape(-1)
-            for each in (chunk, np.full(1, self.fill, dtype))
-        )
-        if (
-            not keep_blank
-            and bits[0] == bits[-1] == bits[len(bits) // 2] == fill[0]
-            and (bits == fill[0]).all()
-        ):
-            return None
-        data = _ENCODERS[name](bits, settings)
-        return _with_checksum(bytes(data)) if checksum else data
-
     @property
-    def _index_shape(self) -> Shape:
+    def index_shape(self) -> Shape:
         return *(file // chunk for file, chunk in zip(self.files, self.chunks, strict=True)), 2
+
+    def _read(self, key: str, part: Range | None) -> Bytes | None:
+        if self.kept is None:
+            return self.folder.read(key, part)
+        if key not in self.kept:
+            self.kept[key] = self.folder.read(key)
+        if (data := self.kept[key]) is None or part is None:
+            return data
+        if max(-part[0], part[1]) > len(data):
+            raise NetworkNotRead(f"{key} is truncated")
+        return memoryview(data)[part[0] : part[1] or None]
 
     def _places(self, box: Box) -> Iterator[tuple[Box, str, tuple[int, int] | None]]:
         """Each chunk that a box touches, with its file, and its bytes there if that is a shard."""
@@ -180,14 +137,16 @@ class Chunks(NamedTuple):
                 yield covered, key, (start, start + length)
 
     def _index(self, key: str) -> Array:
-        shape = self._index_shape
-        size = math.prod(shape) * 8 + _CHECKSUM_BYTES
-        data = self.folder.read(key, (0, size) if self.encoding.index_at == "start" else (-size, 0))
+        shape = self.index_shape
+        size = math.prod(shape) * 8 + CHECKSUM_BYTES
+        data = self._read(key, (0, size) if self.encoding.index_at == "start" else (-size, 0))
         if data is None:
-            return np.broadcast_to(np.uint64(_ABSENT), shape)
+            return np.broadcast_to(np.uint64(ABSENT), shape)
         return np.frombuffer(_checked(key, data), "<u8").reshape(shape)
 
     def _decode(self, key: str, data: Bytes, scratch: Array) -> Array:
+        if not data:
+            raise NetworkNotRead(f"{key} is truncated")
         size = len(scratch)
         decode = _DECODERS[self.encoding.compressor]
         try:
@@ -208,25 +167,10 @@ def _byte_order(codec: dict[str, Any]) -> Literal["<", ">"]:
 
 
 def _checked(key: str, data: Bytes) -> bytes:
-    content, checksum = bytes(data[:-_CHECKSUM_BYTES]), data[-_CHECKSUM_BYTES:]
+    content, checksum = bytes(data[:-CHECKSUM_BYTES]), data[-CHECKSUM_BYTES:]
     if google_crc32c.value(content) != int.from_bytes(checksum, "little"):
         raise NetworkNotRead(f"{key} is damaged: it fails its checksum")
     return content
-
-
-def _with_checksum(data: bytes) -> bytes:
-    return data + int(google_crc32c.value(data)).to_bytes(_CHECKSUM_BYTES, "little")
-
-
-def _to_blosc(array: Any, settings: dict[str, Any]) -> Any:
-    return imagecodecs.blosc_encode(
-        array,
-        settings["clevel"],
-        compressor=settings["cname"],
-        shuffle=_SHUFFLES.get(settings["shuffle"], settings["shuffle"]),
-        blocksize=settings.get("blocksize", 0),
-        numthreads=1,
-    )
 
 
 def _blosc(data: Any, out: Any) -> Any:
@@ -254,13 +198,4 @@ _DECODERS: dict[str, Callable[[Bytes, Array], Any]] = {
     "zstd": _zstd,
     "gzip": _inflate,
     "zlib": _inflate,
-}
-
-
-_ENCODERS: dict[str, Callable[[Array, dict[str, Any]], Bytes]] = {
-    "": lambda array, settings: array.view(np.uint8).data,
-    "blosc": _to_blosc,
-    "zstd": lambda array, settings: numcodecs.Zstd(settings.get("level", 0)).encode(array),
-    "gzip": lambda array, settings: gzip.compress(array.data, settings.get("level", 5), mtime=0),
-    "zlib": lambda array, settings: zlib.compress(array.data, settings.get("level", 5)),
 }

@@ -1,4 +1,4 @@
-"""A `Tree` as a store that zarr can read.
+"""A `Tree` as a store for zarr.
 
 zarr's own stores follow any link, and read a folder that has gone as zeros.
 """
@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 
+from poolq_shared.errors import NetworkNotRead
 from poolq_shared.formats.interface import require_fit
 from poolq_shared.storage.interface import Tree
 
@@ -17,11 +18,12 @@ _Requests = Iterable[tuple[str, ByteRequest | None]]
 
 
 class ZarrStore(Store):
-    supports_writes = supports_deletes = supports_listing = False
+    supports_writes = supports_deletes = True
+    supports_listing = False
 
-    def __init__(self, tree: Tree, file_bytes: int) -> None:
+    def __init__(self, tree: Tree, file_bytes: int, *, read_only: bool) -> None:
         """`file_bytes` is what one of the array's files holds when it is decoded."""
-        super().__init__(read_only=True)
+        super().__init__(read_only=read_only)
         self._tree = tree
         self._file_bytes = file_bytes
 
@@ -32,6 +34,8 @@ class ZarrStore(Store):
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
         data = await asyncio.to_thread(self._tree.read, key, _range_of(byte_range))
+        if data is not None and not data:
+            raise NetworkNotRead(f"{key} is truncated")
         require_fit(len(data or b""), self._file_bytes)
         return None if data is None else prototype.buffer.from_bytes(data)
 
@@ -40,10 +44,16 @@ class ZarrStore(Store):
     ) -> list[Buffer | None]:
         return [await self.get(key, prototype, part) for key, part in key_ranges]
 
+    async def set(self, key: str, value: Buffer) -> None:
+        await asyncio.to_thread(self._tree.write, key, value.to_bytes())
+
+    async def delete(self, key: str) -> None:
+        """zarr deletes a blank chunk. An output starts with none, and its values never change."""
+
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError
 
-    exists = set = delete = list = list_prefix = list_dir = _refuse
+    exists = list = list_prefix = list_dir = _refuse
 
 
 def _range_of(part: ByteRequest | None) -> tuple[int, int] | None:

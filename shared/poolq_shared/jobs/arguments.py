@@ -1,8 +1,9 @@
 """`Arguments`: one job, as the user gave it."""
 
+import dataclasses
 import os
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -11,10 +12,12 @@ from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import as_host_array
 from poolq_shared.checks import flag, whole_number
 from poolq_shared.config.model_config import ModelConfig
-from poolq_shared.errors import OutOfBounds, invalid
+from poolq_shared.config.volume_options import NO_OPTIONS, VolumeOptions
+from poolq_shared.errors import OutOfBounds, ParameterMismatch, invalid
 from poolq_shared.limits import MAX_KEY_LENGTH
-from poolq_shared.outputs.target import Row
-from poolq_shared.pooling.pooling import Pooling, require_pooling
+from poolq_shared.outputs.target import Row, Target, stored_path
+from poolq_shared.pooling.pooling import AUTO, Pooling, is_auto, require_pooling
+from poolq_shared.storage import outputs_of, real_of
 from poolq_shared.storage.locations import Location, Url, as_url, locate
 
 PATHS = (str, Path, Url, os.PathLike)  # The last is slow to test for.
@@ -28,30 +31,84 @@ class Arguments(NamedTuple):
     mask: Any = None
     indices: Any = None
     key: str | None = None
-    levels: int = 0
+    levels: int | Literal["auto"] = 0
     config: ModelConfig | None = None  # If it differs from its batch's.
     name: str | None = None  # Its id in a stack or a report, if the user gave one.
     row: Row | None = None  # Set if `out` is a stack.
+    options: VolumeOptions = NO_OPTIONS
 
     @property
     def own_file(self) -> Location | None:
         """Its output, unless that is a stack, which it shares."""
         return self.out if self.row is None else None
 
+    @property
+    def is_to_one_file(self) -> bool:
+        """Whether its output is no Zarr. A pyramid is then an OME-TIFF."""
+        return self.out is not None and not self.options.in_place and not formats.is_zarr(self.out)
+
+
+class SliceList(tuple[Location, ...]):
+    """The files, folders or patterns of one volume, if there are several."""
+
+    def __str__(self) -> str:
+        return f"{self[0]} and {len(self) - 1:,} more"
+
 
 def common_arguments(
-    pooling: object, key: object, levels: object = 0, overwrite: object = False
+    pooling: object,
+    key: object,
+    levels: object = 0,
+    overwrite: object = False,
+    options: object = None,
 ) -> Arguments:
     """What the jobs of one call have in common, checked."""
     if key is not None and not isinstance(key, str):
         raise invalid("key", key, "the name of an array in the file")
     if len(key or "") > MAX_KEY_LENGTH:
         raise OutOfBounds(f"key may have {MAX_KEY_LENGTH:,} characters at most")
-    arguments = Arguments(
-        None, require_pooling(pooling), overwrite=flag("overwrite", overwrite), key=key
+    if not isinstance(options := NO_OPTIONS if options is None else options, VolumeOptions):
+        raise invalid("options", options, 'VolumeOptions, such as VolumeOptions(codec="zstd")')
+    count = levels_of(levels, options)
+    chosen = Pooling("average", AUTO) if pooling is None and count else require_pooling(pooling)
+    if options.factors and chosen.kernel != AUTO:
+        raise ParameterMismatch("factors give each level its kernel; leave the kernel at auto")
+    return Arguments(
+        None, chosen, overwrite=flag("overwrite", overwrite), key=key, levels=count, options=options
     )
-    return (
-        arguments._replace(levels=whole_number("levels", levels, 0)) if levels != 0 else arguments
+
+
+def levels_of(levels: object, options: VolumeOptions) -> int | Literal["auto"]:
+    """Factors imply levels, and so does working in place."""
+    if is_auto(levels):
+        return AUTO
+    count, factors = whole_number("levels", levels, 0), len(options.factors or ())
+    if count and factors and count != factors:
+        raise ParameterMismatch(
+            f"levels is {count}, but factors has {factors} kernels; leave levels out"
+        )
+    return count or factors or (AUTO if options.in_place else 0)
+
+
+def with_input(like: Arguments, x: Any, anonymous: bool = False) -> Arguments:
+    """A job that works in place is its own output."""
+    if like.options.as_volume:
+        names = list(x) if isinstance(x, list | tuple) else [x]
+        if not names or not all(isinstance(name, PATHS) for name in names):
+            raise invalid("x", x, "a folder, a pattern or a list of files, with as_volume")
+        places = SliceList(locate(name, anonymous=anonymous) for name in names)
+        return like._replace(x=places if len(places) > 1 else places[0])
+    x = as_input(x, anonymous)
+    if not like.options.in_place:
+        return like._replace(x=x)
+    if like.out is not None or (place := path_of(x)) is None:
+        raise ParameterMismatch("in_place takes the path or URL of an OME-Zarr, and no output")
+    outputs_of(place)
+    return like._replace(
+        x=x,
+        out=dataclasses.replace(place, anonymous=False)
+        if isinstance(place, Url)
+        else Path(real_of(place)),
     )
 
 
@@ -79,7 +136,7 @@ def name_of(x: object) -> str | Url | None:
 
 
 def is_file(x: object) -> bool:
-    return isinstance(x, PATHS) or hasattr(x, "read")
+    return isinstance(x, (*PATHS, SliceList)) or hasattr(x, "read")
 
 
 def extras_of(arguments: Arguments) -> tuple[Array | None, Array | None]:
@@ -90,3 +147,13 @@ def extras_of(arguments: Arguments) -> tuple[Array | None, Array | None]:
     if isinstance(indices, Location):
         indices = formats.load(indices, "indices")
     return mask, None if indices is None else as_host_array(indices, "indices")
+
+
+def target_of(arguments: Arguments, **fields: Any) -> Target:
+    assert arguments.out is not None
+    options = (
+        None
+        if arguments.options is NO_OPTIONS or arguments.options == NO_OPTIONS
+        else arguments.options
+    )
+    return Target(stored_path(arguments.out), arguments.overwrite, options=options, **fields)

@@ -11,7 +11,7 @@ from poolq_shared import formats
 from poolq_shared.errors import PoolqError
 from poolq_shared.host import threads
 from poolq_shared.jobs.arguments import PATHS, Arguments
-from poolq_shared.jobs.prepare import Runners
+from poolq_shared.jobs.runners import Runners
 from poolq_shared.jobs.unopened import can_stay_unopened
 from poolq_shared.storage import remote_store
 from poolq_shared.storage.locations import BUCKET_SCHEMES, Url
@@ -29,7 +29,8 @@ def look_ahead(jobs: Iterable[Arguments], runners: Runners) -> Iterator[Argument
     """The same jobs, with what is `known` of their URLs."""
     rest = iter(jobs)
     for first in rest:
-        if not isinstance(first.x, Url) and not isinstance(first.own_file, Url):
+        is_local = not isinstance(first.x, Url) and not isinstance(first.own_file, Url)
+        if is_local or first.options.as_volume or first.options.in_place:
             yield first
             continue
         # Arrays take memory, and may be changed once the next is asked for.

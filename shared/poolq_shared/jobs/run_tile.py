@@ -1,34 +1,49 @@
 """Runs tiles, for a worker, for a producer that streams, and for `--direct`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+from msgspec.structs import replace
+
+from poolq_shared.arrays import boxes
+from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array
-from poolq_shared.arrays.inputs import Inputs
-from poolq_shared.pooling.plan import Plan, plan
+from poolq_shared.outputs.disk_assembly import DiskAssembly
+from poolq_shared.pooling.plan import Plan
 from poolq_shared.profile import Stage, Stopwatch, totals
 from poolq_shared.tiling.assembly import Assembly
-from poolq_shared.tiling.tiles import Tile, TileSource, source_of, whole_tile
+from poolq_shared.tiling.blueprint import Image
+from poolq_shared.tiling.levels import needed, share_of, shares
+from poolq_shared.tiling.tiles import Tile, TileSource, holding
 
-# Pools one tile on some device.
-PoolTile = Callable[[Plan, Tile, TileSource], tuple[Sequence[Array], Sequence[Stage]]]
-OpenSource = Callable[[], AbstractContextManager[TileSource]]
+# Pools one tile on some device. It gives no arrays if it has sent the tile elsewhere.
+PoolTile = Callable[[Sequence[Plan], Tile, TileSource], tuple[Sequence[Array], Sequence[Stage]]]
+# Opens one image of a blueprint, or else the job's one input.
+OpenSource = Callable[[Image | None], AbstractContextManager[TileSource]]
 
 
 def run_tile(
-    whole: Plan, tile: Tile, open_source: OpenSource, pool: PoolTile, into: Assembly | None = None
+    plans: Sequence[Plan],
+    tile: Tile,
+    open_source: OpenSource,
+    pool: PoolTile,
+    into: Assembly | None = None,
+    *,
+    in_blocks: bool = True,
 ) -> tuple[Sequence[Array], list[Stage]]:
-    """Reads a tile's part of the input, pools it, and perhaps puts it `into` its output."""
-    if tile.step and into is not None:
+    """Reads a tile's part of the input once, pools it, and perhaps puts it `into` its outputs."""
+    step = into.steps[tile.step] if into else None
+    if into and step and step.image is None:
         open_source = into.level_before(tile.step).opened
-    with open_source() as source:
-        arrays, stages = map(list[Any], pool(whole, tile, source))
-    for _ in range(tile.deeper):
-        level = plan(whole.pooling, arrays[-1].shape, arrays[-1].dtype)
-        (array,), more = pool(level, whole_tile(level), source_of(Inputs(arrays[-1])))
-        arrays, stages = [*arrays, array], [*stages, *more]
-    if into is not None:
+    with open_source(step.image if step else None) as source:
+        if isinstance(into, DiskAssembly) and step and step.output.copies:
+            arrays, stages = _copy(tile, source, pool, into, in_blocks=in_blocks)
+            tile = _below(plans, tile) if tile.deeper else tile
+        else:
+            arrays, stages = map(list[Any], pool(plans, tile, source))
+    if into is not None and arrays:
         watch = Stopwatch()
         into.put(tile, arrays)
         stages.append(watch.stage("store", "file"))
@@ -42,7 +57,7 @@ def run_rounds(
     hand_out: Callable[[list[Tile]], bool] = lambda tiles: False,
     most: int | None = None,
 ) -> list[Stage] | None:
-    """Runs the tiles that an output lacks. A round is one level's tiles, or the `most` of them.
+    """Runs the tiles that an output lacks, a round at a time, or the `most` of a round.
 
     `hand_out` may give a round to other processes. This then returns None, and is to be called
     again once they have finished.
@@ -52,6 +67,58 @@ def run_rounds(
         if hand_out(tiles):
             return None
         for tile in tiles:
-            _, more = run_tile(assembly.steps[tile.step].plan, tile, open_source, pool, assembly)
+            _, more = run_tile(assembly.plans_of(tile), tile, open_source, pool, assembly)
             stages = totals([*stages, *more])
     return stages
+
+
+def _copy(
+    tile: Tile, source: TileSource, pool: PoolTile, into: DiskAssembly, *, in_blocks: bool
+) -> tuple[list[Array], list[Stage]]:
+    """Writes a level of a pyramid block by block, and gives the tile's share of those below it."""
+    output, plans = into.steps[tile.step].output, into.plans_of(tile)
+    own, levels, stages = shares(plans, tile.box)[1:], list[Array](), list[Stage]()
+    is_pooled = False
+    writing = into.open(tile.step, like=source.file) if output.to == "output" else nullcontext()
+    with writing as writable:
+        steps = output.grid.block if in_blocks or not tile.deeper else None
+        for block in boxes.cut(tile.box, steps or boxes.shape_of(tile.box)):
+            watch, span = Stopwatch(), needed(plans, block)[0]
+            x = source.read(span).astype(plans[0].problem.dtype, copy=False)
+            stages.append(watch.stage("load", "file"))
+            below = _below(plans, replace(tile, box=block)) if tile.deeper else None
+            if below and 0 not in boxes.shape_of(below.box):
+                arrays, more = pool(plans[1:], below, holding(source.shape, x, span))
+                is_pooled, stages = True, [*stages, *more]
+                if block == tile.box:
+                    levels = list(arrays)
+                else:
+                    levels = levels or _blank(plans[1:], own)
+                    for level, whole, part, array in zip(
+                        levels, own, shares(plans[1:], below.box), arrays, strict=True
+                    ):
+                        level[boxes.slices(part, whole)] = array
+            watch = Stopwatch()
+            if writable is not None:
+                writable.write(block, x[boxes.slices(block, span)])
+            stages.append(watch.stage("store", "file"))
+            del x
+        watch = Stopwatch()
+    if into.blueprint.others and not tile.step and not tile.number:
+        assert source.file is not None
+        assert source.file.folder is not None
+        into.copy_others(source.file.folder)
+    into.mark(tile.step, tile.number)
+    return levels if is_pooled else _blank(plans[1:], own), [*stages, watch.stage("store", "file")]
+
+
+def _below(plans: Sequence[Plan], tile: Tile) -> Tile:
+    """The same tile, without its first level."""
+    return Tile(share_of(plans[1], tile.box), None, tile.step + 1, tile.number, tile.deeper - 1)
+
+
+def _blank(plans: Sequence[Plan], own: Sequence[Box]) -> list[Array]:
+    return [
+        np.empty(boxes.shape_of(box), plan.problem.out_dtype)
+        for plan, box in zip(plans, own, strict=True)
+    ]

@@ -1,6 +1,7 @@
 """Jobs on small objects, which only their worker opens, so that each object is fetched once."""
 
 import math
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -8,13 +9,18 @@ from msgspec.structs import replace
 from poolq_shared import formats
 from poolq_shared.arrays.dtypes import DTYPES
 from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.volume_options import NO_OPTIONS
 from poolq_shared.formats.interface import Source
 from poolq_shared.jobs.arguments import Arguments
-from poolq_shared.jobs.prepare import File, Runners, check_format, find, plan_job, recipe_of
+from poolq_shared.jobs.input_files import File, find
+from poolq_shared.jobs.job_input import JobInput
+from poolq_shared.jobs.planning import check_format, plan_job
+from poolq_shared.jobs.recipe import recipe_of
+from poolq_shared.jobs.runners import Runners
 from poolq_shared.outputs import records
 from poolq_shared.outputs.stack import Stack, require_alike
 from poolq_shared.outputs.target import Target, stored_path
-from poolq_shared.pooling.pooling import Pooling
+from poolq_shared.pooling.pooling import AUTO, Pooling
 from poolq_shared.storage import real_of
 from poolq_shared.storage.interface import Version
 from poolq_shared.storage.locations import Url
@@ -36,7 +42,13 @@ def can_stay_unopened(arguments: Arguments, runners: Runners) -> bool:
     url = arguments.x
     if not isinstance(url, Url) or not url.known or url.known.version.size > _LARGEST_BYTES:
         return False
-    is_plain = arguments.mask is None and arguments.indices is None and not arguments.levels
+    is_plain = (
+        arguments.mask is None
+        and arguments.indices is None
+        and not arguments.levels
+        and arguments.options == NO_OPTIONS
+        and arguments.pooling.kernel != AUTO
+    )
     return is_plain and File(url, url.known.real, url.known.version).is_open_to(runners)
 
 
@@ -68,7 +80,9 @@ def complete(spec: JobSpec, pooling: Pooling, config: ModelConfig, source: Sourc
     arguments = Arguments(
         None, pooling, target.file if target else None, row=target.row if target else None
     )
-    job = plan_job(arguments, config, source, File("", "", spec.version))
+    job = plan_job(
+        arguments, config, source, JobInput(nullcontext(source), File("", "", spec.version))
+    )
     check_format(job)
     if target is not None and (row := target.row) is not None:
         require_alike(row, job.plans[0], row.shape, DTYPES[row.dtype], b"the first input")

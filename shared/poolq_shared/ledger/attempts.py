@@ -140,3 +140,8 @@ def _commit_once(
 def park(server: Server, attempt: Attempt) -> None:
     """Sets a tiled job's request aside until its tiles are over."""
     server.run("park", attempt.request, attempt.token)
+
+
+def leave(server: Server, attempt: Attempt) -> None:
+    """Gives a request back, as if it had not been claimed."""
+    server.run("leave", attempt.request, attempt.token)

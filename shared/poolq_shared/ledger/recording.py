@@ -47,6 +47,7 @@ class NewRequest:
     growing: bool = False  # Whether more requests may follow, until the batch is sealed.
     parent: str = ""  # The request that it is a tile of.
     later: int = 0  # The tiles of that job that are still to come.
+    format: int = FORMAT  # Tiles have that of their job, so whoever can run it can run them.
 
     @property
     def id(self) -> str:
@@ -55,7 +56,7 @@ class NewRequest:
     @cached_property
     def description(self) -> bytes:
         pooling = pooling_to_dict(self.pooling) if self.pooling else {}
-        return encode(Request(FORMAT, pooling, config_to_dict(self.config), self.jobs))
+        return encode(Request(self.format, pooling, config_to_dict(self.config), self.jobs))
 
     @property
     def room(self) -> int:
@@ -113,6 +114,7 @@ def _record_once(server: Server, new: NewRequest, budget: int, block: bool) -> N
     refused = sum(result.status != StatusCode.OK for result in new.settled)
     jobs = (job.index for job in new.jobs if job.index not in settled)
     request = {
+        "format": str(new.format),
         "id": new.id,
         "batch": new.batch,
         "inputs": inputs,

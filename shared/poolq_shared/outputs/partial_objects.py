@@ -15,12 +15,12 @@ from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import NotFound
 from poolq_shared.formats import catalog, npy, raw
-from poolq_shared.formats.interface import ArraySpec, WritableArray
+from poolq_shared.formats.interface import ArraySpec, Source, WritableArray
 from poolq_shared.host import threads
 from poolq_shared.outputs.partial_output import filled_here
 from poolq_shared.outputs.target import Target
 from poolq_shared.storage import outputs_of, store_of
-from poolq_shared.storage.interface import Bytes, Work
+from poolq_shared.storage.interface import Bytes, Tree, Work
 from poolq_shared.storage.locations import Url
 
 
@@ -31,12 +31,21 @@ class PartialObjects:
         self._work, self._target, self._specs = work, target, specs
         self._format = formats.format_for(target.file)
 
-    def open(self, number: int) -> AbstractContextManager[WritableArray]:
+    def open(
+        self, array: int | str, like: Source | None = None
+    ) -> AbstractContextManager[WritableArray]:
         if self._format.is_folder:
-            return nullcontext(catalog.load(self._format).open_writable(self._work, number))
-        return nullcontext(
-            _Parts(self._work, self._work.folder / f"parts-{number}", self._specs[number])
-        )
+            return cast(
+                AbstractContextManager[WritableArray],
+                catalog.load(self._format).open_writable(self._work, array, like),
+            )
+        return self.open_scratch(str(array), self._specs[int(array)])
+
+    def open_folder(self) -> AbstractContextManager[Tree]:
+        return nullcontext(self._work)
+
+    def open_scratch(self, name: str, spec: ArraySpec) -> AbstractContextManager[WritableArray]:
+        return nullcontext(_Parts(self._work, self._work.folder / f"parts-{name}", spec))
 
     def publish(self, specs: Sequence[ArraySpec]) -> None:
         """Makes one object of the parts."""
@@ -73,6 +82,8 @@ class _Parts:
         self._work, self._folder, self._spec = work, folder, spec
 
     def write(self, box: Box, array: Array) -> None:
+        if not array.size:
+            return
         name = "_".join(f"{start}-{stop}" for start, stop in box)
         data = raw.bytes_of(array.astype(self._spec.dtype, casting="safe", copy=False))
         outputs_of(self._folder).write(self._folder / name, data)

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from poolq_shared import formats
 from poolq_shared.arrays.dtypes import Array
+from poolq_shared.config.volume_options import NO_OPTIONS
 from poolq_shared.errors import GeneralError, PoolqError
 from poolq_shared.host import threads
+from poolq_shared.outputs import in_place
 from poolq_shared.outputs.target import Target
 from poolq_shared.storage import outputs_of
 from poolq_shared.storage.interface import Existing, Outputs, require_free
@@ -32,13 +34,19 @@ def recipe_of(place: Location) -> str | None:
 
 
 def is_current(target: Target) -> bool:
+    if target.is_in_place:
+        with writing(target.file):
+            return in_place.is_current(target)
     return recipe_of(target.file) == target.recipe
 
 
 def is_done(target: Target) -> bool:
     """Whether the output is up to date. If so, this clears what a kill may have left behind."""
+    if target.is_in_place:
+        with writing(target.file):
+            in_place.finish(target)
     if done := is_current(target):
-        clear_work(target.file)
+        clear_work(target.staged.file)
     return done
 
 
@@ -63,7 +71,9 @@ def write_draft(target: Target, arrays: Sequence[Array], name: Location | None =
             name or private(target.file, f"{secrets.token_hex(8)}.partial")
         )
         try:
-            formats.write_as(draft, target.file, arrays, target.metadata)
+            formats.write_as(
+                draft, target.file, arrays, target.metadata, target.options or NO_OPTIONS
+            )
         except BaseException:
             remove(draft)
             raise

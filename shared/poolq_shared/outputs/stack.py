@@ -105,7 +105,8 @@ class Stack:
         listed = [rows[position] for position in sorted(rows)]
         recipe = hashlib.blake2b(msgspec.msgpack.encode(listed), digest_size=16).hexdigest()
         matrix, ids = (
-            Target(stored_path(p), self._overwrite, recipe=recipe) for p in self._paths()
+            Target(stored_path(p), self._overwrite, recipe=recipe, options=targets[0].options)
+            for p in self._paths()
         )
         with records.writing(self._path):
             blocks = self.rows.blocks()

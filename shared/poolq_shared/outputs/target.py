@@ -8,8 +8,9 @@ from typing import Annotated
 import msgspec
 
 from poolq_shared.arrays.boxes import Shape
+from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.formats.metadata import Metadata
-from poolq_shared.storage.locations import Location, Url, locate
+from poolq_shared.storage.locations import Location, Url, locate, private
 
 Hex = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,64}\Z")]
 # No system opens a longer path, and cutting one keeps a full pack within MAX_REQUEST_BYTES.
@@ -34,6 +35,18 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
     metadata: Metadata = msgspec.field(default=Metadata(), name="meaning")
     row: Row | None = None
     has_old_work: bool = False  # Whether an earlier run left parts, which publishing removes.
+    options: VolumeOptions | None = None
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.options is not None and self.options.in_place
+
+    @property
+    def staged(self) -> "Target":
+        """What is written. Levels that are added in place are first a hidden Zarr of their own."""
+        if not self.is_in_place:
+            return self
+        return Target(stored_path(private(self.file, "levels.zarr")), True, recipe=self.recipe)
 
     @property
     def output(self) -> Path | str:

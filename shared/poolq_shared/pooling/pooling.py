@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Final, Literal
 
 import numpy as np
 
@@ -24,6 +24,7 @@ INDEX_TYPES = ("uint8", "uint16", "uint32", "uint64", "int64")
 INDEX_MODES = ("image", "mask", "tensor")
 COLORS = ("RAW", "RGB", "BGR", "RGBX", "BGRX", "NV12", "I420")
 NAMED_PADS = ("same_upper", "same_lower", "valid")
+AUTO: Final = "auto"
 
 PerAxis = int | Sequence[int]
 Pad = int | str | Sequence[int | Sequence[int]]
@@ -38,7 +39,7 @@ class Pooling:
     """
 
     mode: str
-    kernel: PerAxis | None = None
+    kernel: PerAxis | Literal["auto"] | None = None
     _: KW_ONLY
     stride: PerAxis | None = None
     pad: Pad = 0
@@ -58,7 +59,7 @@ class Pooling:
     def __post_init__(self) -> None:
         checked = {
             "mode": _mode(self.mode),
-            "kernel": _per_axis("kernel", self.kernel),
+            "kernel": AUTO if is_auto(self.kernel) else _per_axis("kernel", self.kernel),
             "stride": _per_axis("stride", self.stride),
             "pad": _pad(self.pad),
             "dilation": _per_axis("dilation", self.dilation) or 1,
@@ -115,6 +116,9 @@ class Pooling:
             raise ParameterMismatch(
                 "give either kernel, for sliding windows, or output_size, for adaptive ones"
             )
+        for name in ("stride", "pad", "dilation") if self.kernel == AUTO else ():
+            if getattr(self, name) != _DEFAULTS[name]:
+                raise ParameterMismatch(f"{name} goes with a kernel in numbers, not with auto")
         if self.output_size is not None:
             for name in ("stride", "pad", "dilation", "ceil_mode"):
                 if getattr(self, name) != _DEFAULTS[name]:
@@ -147,6 +151,10 @@ _DEFAULTS = {field.name: field.default for field in fields(Pooling)}
 def pooling_to_dict(pooling: Pooling) -> dict[str, Any]:
     """The settings that differ from their defaults."""
     return {name: value for name, value in vars(pooling).items() if value != _DEFAULTS[name]}
+
+
+def is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == AUTO
 
 
 def _mode(value: object) -> str:
@@ -208,6 +216,8 @@ def require_pooling(value: object) -> Pooling:
 
 def lay_windows(pooling: Pooling, layout: str | None, shape: tuple[int, ...]) -> dict[int, Axis]:
     """The windows of each pooled axis, by its position."""
+    if pooling.kernel == AUTO:
+        raise ParameterMismatch("kernel auto needs a job's voxel sizes; here, give it in numbers")
     sizes = pooling.kernel or pooling.output_size
     positions = pooled_axes(layout, shape, len(sizes) if isinstance(sizes, tuple) else None)
     count = len(positions)

@@ -6,10 +6,10 @@ from typing import cast
 
 from poolq_shared.errors import NotFound, Unsupported, missing_extra
 from poolq_shared.storage.file_outputs import FileOutputs
-from poolq_shared.storage.files import Files
-from poolq_shared.storage.interface import Outputs, Store, Version, changed
+from poolq_shared.storage.files import Files, FileTree
+from poolq_shared.storage.interface import Outputs, Store, Tree, Version, changed
 from poolq_shared.storage.locations import BUCKET_SCHEMES, WEB_SCHEMES, ZARR_ROOTS, Location, Url
-from poolq_shared.storage.remote import RemoteStore
+from poolq_shared.storage.remote import RemoteStore, RemoteTree
 
 _FILES, _FILE_OUTPUTS = Files(), FileOutputs()
 
@@ -57,6 +57,15 @@ def check_unchanged(place: Location | str, version: Version) -> None:
         is_same = False
     if not is_same:
         raise changed(place)
+
+
+def tree_at(place: Location) -> Tree:
+    """A Zarr folder that may change while it is read. No link may lead out of it."""
+    return (
+        RemoteTree(remote_store(place), place)
+        if isinstance(place, Url)
+        else FileTree(place, [real_of(place)])
+    )
 
 
 @cache

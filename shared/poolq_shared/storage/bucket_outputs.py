@@ -4,13 +4,15 @@ An object appears whole, with its recipe as metadata. A Zarr folder's chunks go 
 keys, and its root's metadata is written last. Whoever holds the output's claim may write to it.
 """
 
+import itertools
 import re
 import secrets
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -22,7 +24,7 @@ from poolq_shared.errors import NotFound
 from poolq_shared.host import threads
 from poolq_shared.storage.buckets import NOTE, Buckets, Conflict, Missing, fetched, request
 from poolq_shared.storage.interface import Bytes, Existing, Range, finished_meanwhile, require_free
-from poolq_shared.storage.locations import ZARR_ROOTS, Location, Url, private
+from poolq_shared.storage.locations import ZARR_ROOTS, Location, Url, is_document, private
 from poolq_shared.storage.remote import REQUESTS, Fetched, RemoteTree, digest_of
 
 _FORMAT = 1
@@ -64,7 +66,7 @@ class BucketWork(RemoteTree):
         self._listed, self._output = listed, output
 
     def read(self, key: str, part: Range | None = None) -> Bytes | None:
-        return self._claim.documents.get(key) if _is_document(key) else super().read(key, part)
+        return self._claim.documents.get(key) if is_document(key) else super().read(key, part)
 
     def write(self, key: str, data: Bytes) -> None:
         """A run that has lost its claim can replace nothing that the next has written."""
@@ -77,11 +79,11 @@ class BucketWork(RemoteTree):
         place = self.folder / name
         found = _put(place, data or "".join(f"{self._key_of(url)}\n" for url in urls).encode())
         if self._listed is not None:
-            self._marks.add(place.at(place.key, found))
+            self._marks[place.parent.name].add(place.at(place.key, found))
 
     def marks(self, folder: str) -> list[str]:
         """Those that others make after the first call are not seen."""
-        return [each.name for each in self._marks if each.parent.name == folder]
+        return [each.name for each in self._marks.get(folder, ())]
 
     def audit(self) -> None:
         if self._claim.documents and self._marks:
@@ -113,7 +115,8 @@ class BucketWork(RemoteTree):
         note = _note(self._claim.recipe, _contents(self.root, [*chunks, *self._written[before:]]))
         _replace(self.root / root, lambda: last, note, lambda found: self._require_claim())
         now, _ = threads.together(
-            lambda: _claim_of(self.root), lambda: _delete([*self._marks, self.folder / "batch"])
+            lambda: _claim_of(self.root),
+            lambda: _delete([*itertools.chain(*self._marks.values()), self.folder / "batch"]),
         )
         if now and now[0].recipe != self._claim.recipe:
             if (found := _buckets.get(self.root / root)) and found.note == note:
@@ -126,18 +129,22 @@ class BucketWork(RemoteTree):
         return url.key[len(self.root.key) + 1 :]
 
     @cached_property
-    def _marks(self) -> set[Url]:
+    def _marks(self) -> dict[str, set[Url]]:
+        """By their folders."""
         self._listed = _buckets.objects(self.folder) if self._listed is None else self._listed
-        marks = (each for each in self._listed if each.parent.name.startswith("done-"))
-        return {each for each in marks if each.parent.parent == self.folder}
+        marks = defaultdict(set)
+        for each in self._listed:
+            if each.parent.name.startswith("done-") and each.parent.parent == self.folder:
+                marks[each.parent.name].add(each)
+        return marks
 
     def _sort_out(self, is_complete: bool = False) -> tuple[list[Url], list[Url]] | None:
         """The chunks that tiles wrote, and the strays. None if it took back marks for lost ones."""
-        marks = list(self._marks)
+        marks = list(itertools.chain(*self._marks.values()))
         stated = sum(mark.known.version.size for mark in marks)
         for objects in (None if self._written else self._output, None):
             listed = _buckets.objects(self.root) if objects is None else objects
-            present = {self._key_of(each): each for each in listed if not _is_document(each.key)}
+            present = {self._key_of(each): each for each in listed if not is_document(each.key)}
             if is_complete and marks and stated == sum(len(key) + 1 for key in present):
                 return list(present.values()), []  # The lengths add up, so no mark need be read.
             if objects is None:
@@ -146,11 +153,12 @@ class BucketWork(RemoteTree):
         wanted, lost = set(map(self._key_of, self._written)), []
         for mark, data in zip(marks, lists, strict=True):
             # The mark of a piece of a window holds its result instead.
-            keys = bytes(data).decode().split() if data and data[:2] != b"PK" else []
+            keys = bytes(data).decode().split("\n")[:-1] if data and data[:2] != b"PK" else []
             wanted.update(keys)
             lost += [] if data is not None and present.keys() >= set(keys) else [mark]
         _delete(lost)
-        self._marks.difference_update(lost)
+        for mark in lost:
+            self._marks[mark.parent.name].remove(mark)
         if lost or not present.keys() >= wanted:
             return None
         return [present.pop(key) for key in wanted], list(present.values())
@@ -167,8 +175,32 @@ class BucketOutputs:
     def sync(self, places: Iterable[Location]) -> None:
         """A store answers a put only once the object is safe."""
 
-    def write(self, place: Url, data: Bytes) -> None:
+    def write(self, place: Url, data: Bytes, *, synced: bool = False) -> None:
         _put(place, data)
+
+    def locked(self, place: Url) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def move_folders(self, moves: Sequence[tuple[Url, Url]], is_whole: Callable[[], bool]) -> None:
+        """The store copies each object itself."""
+        found = iter(
+            threads.gather(_buckets.objects, [each for move in moves for each in move], REQUESTS)
+        )
+        copies, strays = dict[str, Url](), list[Url]()
+        for (source, place), news, olds in zip(moves, found, found, strict=False):
+            copies |= {place.key + each.key[len(source.key) :]: each for each in news}
+            strays += [each for each in olds if each.key not in copies]
+
+        def copy(key: str) -> None:
+            request(copies[key], lambda client: client.copy(copies[key].key, key))
+
+        try:
+            if is_whole():
+                _delete(strays)
+                threads.each(copy, copies, REQUESTS)
+        except Missing:
+            if is_whole():
+                raise
 
     def remove(self, place: Url) -> None:
         _delete([place] if place.known else _buckets.objects(place) or [place])
@@ -202,7 +234,7 @@ class BucketOutputs:
             place, _Claim(recipe, secrets.token_hex(8), b"", _documents(draft)), overwrite
         )
         chunks = (
-            path for path in draft.rglob("*") if path.is_file() and not _is_document(path.name)
+            path for path in draft.rglob("*") if path.is_file() and not is_document(path.name)
         )
         threads.each(
             lambda path: work.write(str(path.relative_to(draft)), path.read_bytes()),
@@ -346,12 +378,8 @@ def _few_objects(place: Url) -> list[Url] | None:
     return found if len(found := _buckets.objects(place, None, 1000)) < 999 else None
 
 
-def _is_document(key: str) -> bool:
-    return key.rpartition("/")[2] in (*ZARR_ROOTS, ".zattrs")
-
-
 def _documents(folder: Path) -> dict[str, bytes]:
-    found = (path for path in folder.rglob("*") if _is_document(path.name))
+    found = (path for path in folder.rglob("*") if is_document(path.name))
     return {str(path.relative_to(folder)): path.read_bytes() for path in found}
 
 

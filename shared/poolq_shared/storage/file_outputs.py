@@ -8,8 +8,8 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
@@ -71,11 +71,24 @@ class FileOutputs:
     def sync(self, places: Iterable[Path]) -> None:
         threads.each(sync, places, SYNC_THREADS)
 
-    def write(self, place: Path, data: Bytes) -> None:
+    def write(self, place: Path, data: Bytes, *, synced: bool = False) -> None:
         (own(place.parent) if HIDDEN in place.parts else place.parent).mkdir(
             parents=True, exist_ok=True
         )
-        write_whole(place, data)
+        write_whole(place, data, synced=synced)
+
+    def locked(self, place: Path) -> AbstractContextManager[object]:
+        return _locked(place)
+
+    def move_folders(
+        self, moves: Sequence[tuple[Path, Path]], is_whole: Callable[[], bool]
+    ) -> None:
+        for source, place in moves:
+            if own(source).exists():
+                remove(place)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                source.rename(place)
+        self.sync({place.parent for _, place in moves})
 
     def existing(self, place: Path) -> Existing | None:
         if not os.path.lexists(place):

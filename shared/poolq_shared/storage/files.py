@@ -14,7 +14,7 @@ from typing import BinaryIO, cast
 from poolq_shared.errors import NetworkNotRead, OutOfBounds
 from poolq_shared.host import threads
 from poolq_shared.host.cores import usable_cores
-from poolq_shared.storage.interface import Bytes, Range, Tree, Version, changed
+from poolq_shared.storage.interface import Bytes, Names, Range, Tree, Version, changed
 from poolq_shared.storage.locations import is_allowed
 from poolq_shared.storage.paths import open_without_waiting, real_path, sync, write_whole
 
@@ -82,7 +82,7 @@ class FileTree(Tree):
         self.root, self._within, self._version = root.absolute(), within, version
         self.threads = usable_cores()
         self._trusted: set[tuple[int, int, int]] = set()
-        self._listed: set[str] = set()
+        self._listed: dict[str, str] = {}
         self._unsynced: set[Path] = set()
 
     def locate(self, key: str) -> Path:
@@ -103,17 +103,20 @@ class FileTree(Tree):
             size = os.fstat(file.fileno()).st_size
             start, stop = part or (0, 0)
             start, stop = start + size if start < 0 else start, stop or size
-            if not 0 <= start < stop <= size:
+            if not 0 <= start < stop <= size and (size or part):
                 raise NetworkNotRead(f"{key} is truncated")
             data = os.pread(file.fileno(), stop - start, start)
         self._check_root()
         return data
 
-    def folders(self, key: str) -> list[str]:
-        if (real := real_path(self.locate(key))) in self._listed:
-            return []
-        self._listed.add(real)
-        return sorted(child.name for child in Path(real).iterdir() if child.is_dir())
+    def names(self, key: str) -> Names:
+        real = real_path(self.locate(key))
+        if self._listed.setdefault(real, key) != key or not os.path.isdir(real):
+            return Names([], [])
+        children = sorted(Path(real).iterdir())
+        return Names(
+            [c.name for c in children if c.is_dir()], [c.name for c in children if c.is_file()]
+        )
 
     def write(self, key: str, data: Bytes) -> None:
         path = self.locate(key)

@@ -3,6 +3,7 @@
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -48,6 +49,11 @@ class Existing(NamedTuple):
     is_other_folder: bool = False  # A folder that holds files, and is no Zarr.
 
 
+class Names(NamedTuple):
+    folders: list[str]
+    files: list[str]
+
+
 class Tree(ABC):
     """The files of a Zarr folder, by their keys."""
 
@@ -59,8 +65,8 @@ class Tree(ABC):
         """None for a file that was never written, which is how Zarr stores a blank chunk."""
 
     @abstractmethod
-    def folders(self, key: str) -> list[str]:
-        """The names of the folders in one. Those that were seen before, by a link, have none."""
+    def names(self, key: str) -> Names:
+        """What a folder holds. One that was seen before, by a link, holds nothing."""
 
     @abstractmethod
     def write(self, key: str, data: Bytes) -> None:
@@ -136,8 +142,17 @@ class Outputs(Protocol):
     def sync(self, places: Iterable[Any]) -> None:
         """Returns once these drafts, or the names in these folders, would outlast a power cut."""
 
-    def write(self, place: Any, data: Bytes) -> None:
+    def write(self, place: Any, data: Bytes, *, synced: bool = False) -> None:
         """A small file, with no record."""
+
+    def locked(self, place: Any) -> AbstractContextManager[object]:
+        """Keeps other runs from an output, where the store has locks."""
+
+    def move_folders(self, moves: Sequence[tuple[Any, Any]], is_whole: Callable[[], bool]) -> None:
+        """Replaces the second of each pair by the first, unless another run has done so.
+
+        The first may remain. `is_whole` says whether nobody has begun to remove them.
+        """
 
     def remove(self, place: Any) -> None:
         """A file or a folder, if it is there."""

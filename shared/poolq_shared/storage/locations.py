@@ -133,3 +133,8 @@ def is_allowed(real: str, folders: Iterable[str]) -> bool:
 @lru_cache(maxsize=64)
 def _prefixes(folders: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(folder.rstrip("/") + "/" for folder in folders)
+
+
+def is_document(key: str) -> bool:
+    """Whether a file of a Zarr folder is metadata."""
+    return key.rpartition("/")[2] in (*ZARR_ROOTS, ".zattrs")

@@ -70,12 +70,16 @@ def sync(path: str | os.PathLike[str]) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, data: Bytes) -> None:
+def write_whole(path: Path, data: Bytes, *, synced: bool = False) -> None:
     """The file appears whole or not at all."""
     draft = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         draft.write_bytes(data)
+        if synced:
+            sync(draft)
         draft.replace(path)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+    if synced:
+        sync(path.parent)

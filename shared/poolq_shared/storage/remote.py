@@ -16,7 +16,16 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 from poolq_shared.checks import seconds_from_environment
 from poolq_shared.errors import GeneralError, NetworkNotRead, NotFound
 from poolq_shared.host import threads
-from poolq_shared.storage.interface import PREFIX, UNLISTED, Bytes, Range, Tree, Version, changed
+from poolq_shared.storage.interface import (
+    PREFIX,
+    UNLISTED,
+    Bytes,
+    Names,
+    Range,
+    Tree,
+    Version,
+    changed,
+)
 from poolq_shared.storage.locations import ZARR_ROOTS, Url
 
 T = TypeVar("T")
@@ -157,13 +166,15 @@ class RemoteTree(Tree):
         if (found := self._store.get(url, part, within)) is None:
             return None
         start, stop = part or (0, 0)
-        if not found.data or len(found.data) < stop - start:
+        if (part and not found.data) or len(found.data) < stop - start:
             raise NetworkNotRead(f"{key} is truncated")
         return found.data
 
-    def folders(self, key: str) -> list[str]:
+    def names(self, key: str) -> Names:
         children = self._store.children(cast(Url, self.locate(key)))
-        return [child.name for child in children if not child.known]
+        return Names(
+            [c.name for c in children if not c.known], [c.name for c in children if c.known]
+        )
 
     def write(self, key: str, data: Bytes) -> None:
         raise GeneralError(f"{self.root} is open only for reading")

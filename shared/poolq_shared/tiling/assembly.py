@@ -9,7 +9,9 @@ import numpy as np
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array
+from poolq_shared.pooling.plan import Plan
 from poolq_shared.tiling.blueprint import Step
+from poolq_shared.tiling.levels import shares
 from poolq_shared.tiling.merging import Partial, merge
 from poolq_shared.tiling.tiles import Tile, TileSource, tiles_of
 
@@ -21,40 +23,61 @@ class Assembly(ABC):
         self.steps = steps
         self._box = box
 
+    def plans_of(self, tile: Tile) -> list[Plan]:
+        return [step.plan for step in self.steps[tile.step : tile.step + tile.deeper + 1]]
+
     def put(self, tile: Tile, arrays: Sequence[Array]) -> None:
+        """`arrays` are the tile's output and perhaps its indices; or its share of each level."""
         if tile.piece is not None:
             self._keep_partial(tile, arrays)
-        elif tile.deeper:
-            for step, array in enumerate(arrays, tile.step):
-                self.put(Tile(boxes.whole(array.shape), step=step), [array])
-        else:
-            self._write(tile.step, tile.box, arrays)
-            self._mark(tile)
+            return
+        levels = [[array] for array in arrays] if tile.deeper else [arrays]
+        for step, box, level in zip(
+            itertools.count(tile.step), shares(self.plans_of(tile), tile.box), levels
+        ):
+            self._write(step, box, level)
+            if step == tile.step + tile.deeper or not self.steps[step].output.follows:
+                self.mark(step, tile.number)
 
     def pending(self, most: int | None = None) -> list[Tile]:
-        """Missing tiles of the first step that lacks any. None are left once it is complete."""
-        for number, step in enumerate(self.steps):
-            done = self._done(number)
-            missing = (tile for tile in self._tiles(number) if tile.number not in done)
-            if first := list(itertools.islice(missing, most)):
-                return first
-            if step.grid.taps:
-                for box, pieces in itertools.groupby(self._tiles(number), lambda tile: tile.box):
-                    partials = list(map(self._partial, pieces))
-                    self._write(number, box, merge(step.plan, box, partials))
-        return []
+        """The missing tiles of each image's first round that lacks any. At the end, none."""
+        return list(itertools.islice(self._pending(), most))
 
-    def left(self, step: int) -> int:
-        """How many tiles are missing, if the steps before this one are complete."""
-        return sum(each.tile_count for each in self.steps[step:]) - len(self._done(step))
+    def left(self) -> int:
+        """How many tiles are missing, in all rounds."""
+        rounds = ((at, step) for at, step in enumerate(self.steps) if not step.output.follows)
+        return sum(step.tile_count - len(self._done_in_round(at)) for at, step in rounds)
 
     def level_before(self, step: int) -> TileSource:
         """The input of a pyramid's level."""
         return TileSource(self.steps[step].shape, lambda box: self._read(step - 1, box))
 
-    def _tiles(self, number: int) -> Iterator[Tile]:
-        plan, _, grid = self.steps[number]
-        return tiles_of(plan, grid, self._box or boxes.whole(plan.output_shape), number)
+    def _pending(self) -> Iterator[Tile]:
+        is_waiting = False
+        for at, step in enumerate(self.steps):
+            is_waiting &= step.image is None
+            if is_waiting or step.output.follows:
+                continue
+            done = self._done_in_round(at)
+            for tile in self._tiles(at):
+                if tile.number not in done:
+                    is_waiting = True
+                    yield tile
+            if step.grid.taps and not is_waiting:
+                for box, pieces in itertools.groupby(self._tiles(at), lambda tile: tile.box):
+                    self._write(at, box, merge(step.plan, box, list(map(self._partial, pieces))))
+
+    def _done_in_round(self, at: int) -> set[int]:
+        """A tile marks its first output and its last, which two processes may write."""
+        return set.intersection(
+            *(set(self._done(step)) for step in {at, at + self.steps[at].deeper})
+        )
+
+    def _tiles(self, at: int) -> Iterator[Tile]:
+        step = self.steps[at]
+        return tiles_of(
+            step.plan, step.grid, self._box or boxes.whole(step.plan.output_shape), at, step.deeper
+        )
 
     @abstractmethod
     def _write(self, step: int, box: Box, arrays: Sequence[Array]) -> None: ...
@@ -63,7 +86,7 @@ class Assembly(ABC):
     def _read(self, step: int, box: Box) -> Array: ...
 
     @abstractmethod
-    def _mark(self, tile: Tile) -> None: ...
+    def mark(self, step: int, number: int) -> None: ...
 
     @abstractmethod
     def _done(self, step: int) -> Collection[int]: ...
@@ -92,8 +115,8 @@ class MemoryAssembly(Assembly):
     def _read(self, step: int, box: Box) -> Array:
         return self.arrays[0][boxes.slices(box, self._box)]
 
-    def _mark(self, tile: Tile) -> None:
-        self._finished[tile.number] = ()
+    def mark(self, step: int, number: int) -> None:
+        self._finished[number] = ()
 
     def _done(self, step: int) -> Collection[int]:
         return self._finished

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.errors import NotAllocated
+from poolq_shared.formats.chunking import Chunking
 from poolq_shared.pooling.plan import Plan
 from poolq_shared.tiling.tiles import Grid, dilations, uncut_axes
 
@@ -81,6 +82,14 @@ def choose_grid(
     elif tile_bytes(plan, steps) > limit:
         taps = _cut_windows(plan, steps, trailing, chunks, min(limit, TILE_BYTES))
     return Grid(tuple(steps), tuple(map(min, chunks, steps)), taps)
+
+
+def grid_for(plan: Plan, memory: int, chunking: Chunking, source_chunks: Shape | None) -> Grid:
+    """For an output whose chunks and shards are given. A worker cuts too large a tile further."""
+    files = chunking.shards or chunking.chunks
+    steps = choose_grid(plan, plan.output_shape, memory, files, source_chunks).steps
+    whole = tuple(-(-step // file) * file for step, file in zip(steps, files, strict=True))
+    return Grid(whole, chunking.chunks, None, chunking.shards)
 
 
 def _spans(plan: Plan, steps: Sequence[int]) -> list[int]:

@@ -11,6 +11,7 @@ from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Box, Shape
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import Inputs
+from poolq_shared.formats.interface import Source
 from poolq_shared.pooling.layout import FRAMES
 from poolq_shared.pooling.plan import Plan
 
@@ -19,26 +20,28 @@ class Grid(msgspec.Struct, frozen=True, array_like=True):
     steps: Shape  # The output elements of one tile.
     chunks: Shape  # The output's chunks, of which no two tiles share one.
     taps: Shape | None = None  # If windows are cut too: the input elements of one piece.
+    shards: Shape | None = None  # No two tiles share one of these either.
+    block: Shape | None = None  # What a tile of a pyramid reads at a time, if not all.
 
 
 class Tile(msgspec.Struct, frozen=True, array_like=True):
     box: Box  # Of the output.
     piece: Box | None = None  # The part of the box's one window that it covers, from tap to tap.
-    step: int = 0  # The level of a pyramid.
+    step: int = 0  # Which of its job's outputs that is.
     number: int = 0
-    deeper: int = 0  # How many further levels are pooled from it. It is then a whole level.
+    deeper: int = 0  # How many of the following outputs it makes too, each from the one before.
 
 
 def whole_tile(plan: Plan) -> Tile:
     return Tile(boxes.whole(plan.output_shape))
 
 
-def tiles_of(plan: Plan, grid: Grid, box: Box, step: int = 0) -> Iterator[Tile]:
+def tiles_of(plan: Plan, grid: Grid, box: Box, step: int = 0, deeper: int = 0) -> Iterator[Tile]:
     """The pieces of a window follow each other in row-major order."""
     numbers = itertools.count()
     for part in boxes.cut(box, grid.steps):
         for piece in pieces_of(plan, _window(plan, part), grid.taps) if grid.taps else [None]:
-            yield Tile(part, piece, step, next(numbers))
+            yield Tile(part, piece, step, next(numbers), deeper)
 
 
 def pieces_of(plan: Plan, piece: Box, taps: Sequence[int]) -> Iterator[Box]:
@@ -85,12 +88,13 @@ class TileSource(NamedTuple):
     mask: Array | None = None
     indices: Array | None = None
     within: Box | None = None  # The span that `mask` and `indices` hold, if it is not all.
+    file: Source | None = None  # What `read` reads, if that is an input.
 
     def inputs(self, plan: Plan, span: Box) -> Inputs:
         """Frames come whole, whatever the span."""
         return self.extras(span)._replace(x=self.read(stored_box(plan, self.shape, span)))
 
-    def opened(self) -> AbstractContextManager["TileSource"]:
+    def opened(self, *_: object) -> AbstractContextManager["TileSource"]:
         return nullcontext(self)
 
     def extras(self, span: Box) -> Inputs:
@@ -123,6 +127,11 @@ def source_of(inputs: Inputs) -> TileSource:
     """The source of a job whose inputs are all in memory."""
     x, mask, indices = inputs
     return TileSource(getattr(x, "shape", ()), lambda box: x[boxes.slices(box)], mask, indices)
+
+
+def holding(shape: Shape, array: Array, box: Box) -> TileSource:
+    """The source of an input of which one box is in memory."""
+    return TileSource(shape, lambda part: array[boxes.slices(part, box)])
 
 
 def source_of_tile(plan: Plan, tile: Tile, shape: Shape, inputs: Inputs) -> TileSource:

@@ -6,7 +6,7 @@ added with a default; any other change needs a new `FORMAT`.
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,28 +15,38 @@ from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.errors import NetworkNotRead, NotAllocated, OutOfBounds, PoolqError, Unsupported
 from poolq_shared.host.shared_memory import Place
-from poolq_shared.limits import MAX_REQUEST_BYTES
+from poolq_shared.limits import MAX_LEVELS, MAX_REQUEST_BYTES
 from poolq_shared.outputs.target import Hex, Target
 from poolq_shared.profile import Stage
 from poolq_shared.status import StatusCode
 from poolq_shared.storage.interface import Stamp, Version
 from poolq_shared.storage.locations import Location, locate
-from poolq_shared.tiling.blueprint import Blueprint
+from poolq_shared.tiling.blueprint import Blueprint, decode_blueprint
 from poolq_shared.tiling.tiles import Tile
 from poolq_shared.wire.tensors import Tensor
 
-FORMAT = 1
+FORMAT = 2
+
+
+class NewerFormat(Unsupported):
+    """A later release wrote it."""
 
 
 class Tiling(msgspec.Struct, frozen=True):
     """Makes a job a tiled one. Its tiles are the jobs of another batch."""
 
-    blueprint: Blueprint
+    blueprint: msgspec.Raw  # A result returns it as it came, which its producer can read.
     batch: Hex
     gate: str
     # Whether its producer has recorded the tiles, and its collector assembles them. Otherwise the
     # workers do both.
     fed: bool
+
+    def decoded(self) -> Blueprint:
+        try:
+            return decode_blueprint(bytes(self.blueprint))
+        except msgspec.DecodeError as error:
+            raise NetworkNotRead(f"the request cannot be read: {error}") from error
 
 
 class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -51,11 +61,12 @@ class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
     history: tuple[int, int] | None = None  # The rest of the `Version` that `stamp` starts.
     target: Target | None = None
     output_at: Place | None = None  # Room for the outputs of the first attempt.
-    levels: int = 0
+    levels: int | Literal["auto"] = 0
     tiling: Tiling | None = None  # If set, nothing travels with the job itself.
     tile: Tile | None = None  # Set if it is a tile, whose arrays then hold only its span.
     # The shape of the input that it is a tile of.
     full_shape: Shape = msgspec.field(default=(), name="whole")
+    deeper: tuple[dict[str, Any], ...] = ()  # The poolings of the tile's further levels.
 
     @property
     def place(self) -> Location:
@@ -135,9 +146,10 @@ def failure(index: int, error: PoolqError) -> Result:
 
 
 def check_format(version: int) -> None:
-    if version != FORMAT:
-        raise Unsupported(
-            f"the record has format version {version}, and this poolq reads {FORMAT}; upgrade it"
+    if version > FORMAT:
+        raise NewerFormat(
+            f"the record has format version {version}, and this poolq reads up to {FORMAT}; "
+            "upgrade it"
         )
 
 
@@ -150,9 +162,12 @@ def decode_request(data: bytes | None) -> Request:
         )
     try:
         check_format(_decode_header(data).format)
-        return _decode_request(data)
+        request = _decode_request(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise NetworkNotRead(f"the request cannot be read: {error}") from error
+    for spec in request.jobs if request.format == 1 else ():  # Its levels share one pooling.
+        spec.deeper = (request.pooling,) * min(spec.tile.deeper if spec.tile else 0, MAX_LEVELS)
+    return request
 
 
 def decode_report(data: bytes) -> Report:

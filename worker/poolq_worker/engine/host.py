@@ -12,7 +12,7 @@ from poolq_shared.pooling.plan import Plan
 from poolq_shared.profile import Stage, StageStatus, Stopwatch
 from poolq_worker.engine.arrays import Pooled, pool_arrays
 from poolq_worker.engine.cpu import CpuBackend
-from poolq_worker.engine.interface import Profiled, Tuning
+from poolq_worker.engine.interface import Level, Profiled, Tuning
 
 _NO_UPLOAD = Stage("upload", StageStatus.OPTIMIZED_OUT)
 _NO_DOWNLOAD = Stage("download", StageStatus.OPTIMIZED_OUT)
@@ -29,6 +29,14 @@ class HostEngine:
         watch = Stopwatch()
         arrays, kernel = self._pool(plan, inputs, out, tuning.threads)
         return Profiled(arrays, (_NO_UPLOAD, watch.stage("pool", kernel), _NO_DOWNLOAD))
+
+    def run_levels(self, levels: Sequence[Level], x: Array, tuning: Tuning) -> Profiled:
+        arrays, stages = [], list[Stage]()
+        for part, plan in levels:
+            (x,), more = self.run(plan, Inputs(x[part]), tuning)
+            arrays.append(x)
+            stages += more
+        return Profiled(arrays, stages)
 
     def keep_near(self, memory: Array) -> None:
         """The CPU reads it where it lies."""

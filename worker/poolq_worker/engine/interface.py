@@ -20,12 +20,22 @@ class Profiled(NamedTuple):
     stages: Sequence[Stage]  # Upload, pool and download.
 
 
+class Level(NamedTuple):
+    """Pools a part of the level before it."""
+
+    part: tuple[slice, ...]
+    plan: Plan
+
+
 class Engine(Protocol):
     def pool(self, plan: Plan, inputs: Inputs, out: Any, threads: int) -> Sequence[Any]:
         """The output, then any indices. They lie where the inputs do: on the host or the GPU."""
 
     def run(self, plan: Plan, inputs: Inputs, tuning: Tuning, out: Array | None = None) -> Profiled:
         """Pools arrays on the host, and times each stage."""
+
+    def run_levels(self, levels: Sequence[Level], x: Array, tuning: Tuning) -> Profiled:
+        """As `run`, with an array for each level. They stay on the device in between."""
 
     def is_broken(self) -> bool:
         """Whether every further call would fail."""

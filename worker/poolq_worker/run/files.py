@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from poolq_shared import formats
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.dtypes import Array, native
@@ -18,7 +20,7 @@ from poolq_shared.outputs import records
 from poolq_shared.outputs.target import Target
 from poolq_shared.profile import Stopwatch
 from poolq_shared.status import StatusCode
-from poolq_shared.storage import check_unchanged, remote_store
+from poolq_shared.storage import check_unchanged, remote_store, store_of
 from poolq_shared.storage.interface import OBJECT, changed
 from poolq_shared.storage.locations import (
     HIDDEN,
@@ -27,10 +29,12 @@ from poolq_shared.storage.locations import (
     Url,
     as_url,
     is_allowed,
+    locate,
     private,
 )
 from poolq_shared.storage.paths import real_path, remove
 from poolq_shared.storage.remote import HEAD_BYTES, REQUESTS
+from poolq_shared.tiling.blueprint import Part
 from poolq_shared.wire.messages import JobSpec, Result, failure
 from poolq_worker.run.work import Work
 
@@ -55,8 +59,21 @@ def check_target(target: Target, folders: Sequence[str]) -> None:
     allowed(os.path.join(os.path.dirname(target.path), os.fsencode(HIDDEN)), folders)
 
 
+def of_part(spec: JobSpec, part: Part | None, key: str = "") -> JobSpec:
+    """As if the job were on one of its files, or on one image of its dataset."""
+    if part is not None:
+        spec = replace(
+            spec, source=part.name, stamp=part.version.stamp, history=part.version[2:], tiling=None
+        )
+    return replace(spec, key=key) if key else spec
+
+
 def check_source(spec: JobSpec, folders: Sequence[str]) -> None:
-    """Call it after the last read of the job's file, and before anything is published."""
+    """Call it after the last read of the job's files, and before anything is published."""
+    if spec.tiling is not None and (parts := spec.tiling.decoded().parts):
+        at_once = store_of(locate(parts[0].name)).threads
+        threads.each(lambda part: check_source(of_part(spec, part), folders), parts, at_once)
+        return
     is_path = spec.source.startswith(b"/")  # Nothing is opened, so its links need no second look.
     place = (
         os.fsdecode(spec.source)

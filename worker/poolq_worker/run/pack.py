@@ -127,7 +127,7 @@ class _Runner(NamedTuple):
         return [self._if_unchanged(job, read.get(job.result.index)) for job in finished]
 
     def _if_unchanged(self, job: Finished, spec: JobSpec | None) -> Finished:
-        if spec is not None:
+        if spec is not None and job.result.status != StatusCode.OUT_OF_BOUNDS:
             try:
                 check_source(spec, self.work.allow)
             except PoolqError as error:

@@ -72,22 +72,22 @@ def _run_rounds(work: Work, spec: JobSpec, tiling: Tiling, target: Target) -> li
     if count.finished < count.recorded:  # An earlier attempt died after handing them out.
         return None
     check = partial(check_source, spec, work.allow)
-    begin = partial(DiskAssembly.begin, target, tiling.blueprint, audit=not count.recorded)
+    begin = partial(DiskAssembly.begin, target, bytes(tiling.blueprint), audit=not count.recorded)
     if count.recorded and is_remote(spec):
         assembly, _ = threads.together(begin, check)
     else:
         if isinstance(spec.place, Path):  # Is it shared with this host?
-            allowed(spec.source, work.allow)
+            allowed(next((part.name for part in tiling.decoded().parts), spec.source), work.allow)
             check()
         assembly = begin()
 
     def hand_out(pending: list[Tile]) -> bool:
         if len(pending) > 1:
-            _hand_out(work, spec, tiling, count.recorded, pending, assembly.left(pending[0].step))
+            _hand_out(work, spec, tiling, count.recorded, pending, assembly.left())
         return len(pending) > 1
 
     stages = run_rounds(
-        assembly, partial(open_source, work, spec), work.pool, hand_out, _MOST_TILES
+        assembly, partial(open_source, work, spec, None), work.pool, hand_out, _MOST_TILES
     )
     if stages is None:
         return None
@@ -128,6 +128,7 @@ def _hand_out(
             gate=tiling.gate,
             parent=work.attempt.request,
             later=left - at - len(pack),
+            format=work.format,
         )
         # They hold no tensors, and only they can free the job's room: no budget applies.
         while recording.record(work.server, new, sys.maxsize, block=True):

@@ -9,21 +9,25 @@ from poolq_shared.arrays.dtypes import DTYPES
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.host import threads
 from poolq_shared.host.memory import LEAST_MEMORY
+from poolq_shared.jobs.input_files import open_image
 from poolq_shared.jobs.run_tile import run_tile
 from poolq_shared.ledger.attempts import Finished
 from poolq_shared.limits import MAX_FILE_BYTES
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.target import Target
 from poolq_shared.pooling.plan import Plan, plan
+from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.profile import Stage, totals
 from poolq_shared.status import StatusCode
 from poolq_shared.storage.locations import Url
+from poolq_shared.tiling.blueprint import Image
+from poolq_shared.tiling.levels import with_halo
 from poolq_shared.tiling.sizing import TILE_BYTES, fits, untiled_bytes
 from poolq_shared.tiling.tiles import TileSource, source_of, source_of_tile, whole_tile
 from poolq_shared.wire.messages import JobSpec, Result
 from poolq_shared.wire.tensors import for_travel
 from poolq_worker.run.faults import failed, fault_of
-from poolq_worker.run.files import check_target, open_input
+from poolq_worker.run.files import check_target, of_part, open_input
 from poolq_worker.run.work import Work
 
 # Enough for one to be pooled while the others read and write.
@@ -67,15 +71,20 @@ def run_in_tiles(
         if spec.tile is not None and spec.target is not None:
             check_target(spec.target, work.allow)
             into = find(spec.target).twin()
-            whole, source = into.steps[spec.tile.step].plan, partial(open_source, work, spec)
-            _, stages = run_tile(whole, spec.tile, source, work.pool, into)
+            plans, source = into.plans_of(spec.tile), partial(open_source, work, spec, None)
+            _, stages = run_tile(plans, spec.tile, source, work.pool, into)
             return Finished(Result(spec.index, StatusCode.OK), (), totals([load, *stages]))
-        whole = _plan(work, spec)
-        tile, held = spec.tile or whole_tile(whole), source_of(inputs)
+        plans = [_plan(work, spec)]
+        for pooling in spec.deeper:
+            above = plans[-1]
+            plans.append(
+                plan(Pooling(**pooling), above.output_shape, above.output_dtypes[0], MAX_FILE_BYTES)
+            )
+        tile, held = spec.tile or whole_tile(plans[0]), source_of(inputs)
         if spec.tile is not None:
-            held = source_of_tile(whole, tile, spec.full_shape, inputs)
+            held = source_of_tile(plans[0], with_halo(plans, tile), spec.full_shape, inputs)
         source = partial(open_source, work, spec, held)
-        arrays, stages = run_tile(whole, tile, source, work.pool)
+        arrays, stages = run_tile(plans, tile, source, work.pool)
     except Exception as error:
         return failed(spec, fault_of(error, work.device))
     stays = tile.piece or (spec.target and spec.target.by_worker)
@@ -85,14 +94,16 @@ def run_in_tiles(
 
 
 @contextmanager
-def open_source(work: Work, spec: JobSpec, held: TileSource | None = None) -> Iterator[TileSource]:
+def open_source(
+    work: Work, spec: JobSpec, held: TileSource | None, image: Image | None
+) -> Iterator[TileSource]:
     """The job's file, if its `x` did not travel, with what `held` has of a mask or indices."""
     if held is not None and not spec.stamp:
         yield held
         return
-    with open_input(work, spec) as file:
+    with open_image(image, lambda part, key: open_input(work, of_part(spec, part, key))) as file:
         extras = () if held is None else (held.mask, held.indices, held.within)
-        yield TileSource(file.shape, file.read, *extras)
+        yield TileSource(file.shape, file.read, *extras)._replace(file=file)
 
 
 def _plan(work: Work, spec: JobSpec) -> Plan:

@@ -35,6 +35,7 @@ class Work(NamedTuple):
     tuning: Tuning
     allow: Sequence[str]
     memory: int
+    format: int  # Of its request.
     fetched: dict[int, Url]  # The jobs' objects that are here already.
     turn: AbstractContextManager[Any] = nullcontext()  # Held while the engine works.
 
@@ -42,9 +43,9 @@ class Work(NamedTuple):
     def halve(self) -> bool:
         return may_halve(self.config, self.pooling)
 
-    def pool(self, whole: Plan, tile: Tile, source: TileSource) -> Profiled:
+    def pool(self, plans: Sequence[Plan], tile: Tile, source: TileSource) -> Profiled:
         return pool_tile(
-            engine_for(self.device), self.tuning, whole, tile, source, self.memory, self.turn
+            engine_for(self.device), self.tuning, plans, tile, source, self.memory, self.turn
         )
 
 
@@ -62,7 +63,16 @@ def read_request(
     device = parse_device(settings.device)
     tuning = _tuning_for(settings, config, device)
     work = Work(
-        server, attempt, pooling, config, device, tuning, settings.allow, settings.memory, {}
+        server,
+        attempt,
+        pooling,
+        config,
+        device,
+        tuning,
+        settings.allow,
+        settings.memory,
+        request.format,
+        {},
     )
     return work, jobs
 

@@ -27,7 +27,9 @@ from poolq_shared.errors import ParameterMismatch, PoolqError
 from poolq_shared.host.cores import slots_and_threads, usable_cores
 from poolq_shared.host.selection import local_devices
 from poolq_shared.jobs.arguments import Arguments
-from poolq_shared.jobs.prepare import PreparedJob, ThisProcess, prepare
+from poolq_shared.jobs.prepare import prepare
+from poolq_shared.jobs.prepared import PreparedJob
+from poolq_shared.jobs.runners import ThisProcess
 from poolq_shared.outputs.stack import ids_path
 from poolq_shared.storage import real_of
 from poolq_shared.storage.locations import Url, locate
@@ -111,11 +113,11 @@ def _run_queued(
 
 def _check_detached(jobs: list[PreparedJob], free: int) -> None:
     for job in jobs:
-        streams_levels = job.arguments.levels > 1 and not job.writes
-        if streams_levels and not job.blueprint().steps()[1].is_one_tile:
+        steps = job.blueprint().steps if job.pyramids and not job.writes else ()
+        if any(step.output.to == "scratch" for step in steps):
             raise click.UsageError(
                 f"--detach cannot leave the pyramid of {printable(job.arguments.x)} to workers, as "
-                "each level is streamed in turn. Leave it out, or start workers that --allow the "
+                "its rounds are streamed in turn. Leave it out, or start workers that --allow the "
                 "input and the output."
             )
     if (needed := sum(job.room for job in jobs)) > free:
@@ -131,7 +133,7 @@ def _read_flags(flags: dict[str, Any]) -> tuple[list[Arguments], ModelConfig]:
         jobs = with_outputs(read_jobs(flags), flags)
         if (path := flags["report"]) is not None:
             report.check(path, overwrite=flags["overwrite"])
-            if real_of(path) in {real_of(arguments.x) for arguments in jobs}:
+            if real_of(path) in {real_of(each.x) for each in jobs if not each.options.as_volume}:
                 raise ParameterMismatch(f"the report {path} is an input; choose another name")
     return jobs, options.config_from(flags)
 
@@ -140,7 +142,10 @@ def _most_at_once(jobs: Sequence[Arguments], config: ModelConfig) -> int:
     """How many requests can run at once. A large file makes one of each tile."""
     count = len(jobs)
     for arguments in jobs if count < usable_cores() else ():
-        if isinstance(arguments.x, Url):  # Another look would cost requests.
+        is_many = arguments.options.as_volume or (
+            arguments.levels and not isinstance(arguments.x, Url) and os.path.isdir(arguments.x)
+        )
+        if isinstance(arguments.x, Url) or is_many:  # Another look would take long.
             count += usable_cores()
         elif os.path.isfile(arguments.x) or os.path.isdir(arguments.x):  # A pipe is read once.
             with (

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from poolq.cli.display.terminal import say
 from poolq.monitor.batch_status import Monitor
 from poolq.progress import Advance, progress_bar
-from poolq_shared.jobs.prepare import PreparedJob
+from poolq_shared.jobs.prepared import PreparedJob
 
 _LOOK_SECONDS = 0.5
 

@@ -36,7 +36,7 @@ OUTCOMES = ("status", "message", "worker", "ran_on", "attempts")
 @click.command()
 @options.pooling_options
 @options.config_options
-@click.option("--levels", type=int)
+@click.option("--levels", type=options.level_count)
 def _settings() -> None: ...
 
 

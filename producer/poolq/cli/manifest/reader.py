@@ -10,15 +10,14 @@ from typing import Any
 from poolq.cli import options
 from poolq.cli.display.terminal import say
 from poolq.cli.manifest import columns, sheet
-from poolq_shared.checks import whole_number
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import ParameterMismatch
-from poolq_shared.jobs.arguments import Arguments
+from poolq_shared.jobs.arguments import Arguments, common_arguments, with_input
 from poolq_shared.pooling.pooling import DEFAULT_P, MODES, SELECTIONS, Pooling
 from poolq_shared.storage import outputs_of
 from poolq_shared.storage.locations import Location, Url, as_url, below, locate
 
-_SETTINGS = {field.name for kind in (Pooling, ModelConfig) for field in fields(kind)}
+_SETTINGS = {"levels", *(field.name for kind in (Pooling, ModelConfig) for field in fields(kind))}
 _SLIDING = ("kernel", "stride", "pad", "dilation", "ceil_mode")
 
 
@@ -49,14 +48,19 @@ def read(path: Location, flags: dict[str, Any], like: Arguments) -> list[Argumen
             if (spelling := repr(settings)) not in settled:
                 settled[spelling] = _settle(settings, flags)
             pooling, config = settled[spelling]
+            own = common_arguments(
+                pooling, None, values.get("levels", like.levels), options=like.options
+            )
+            job = with_input(like, _locate(folder, values["input"]), anonymous)
             jobs.append(
-                like._replace(
-                    x=locate(_locate(folder, values["input"]), anonymous=anonymous),
-                    out=_output(_locate(folder, values["output"])) if "output" in values else None,
+                job._replace(
+                    out=_output(_locate(folder, values["output"]))
+                    if "output" in values and not job.out
+                    else job.out,
                     pooling=pooling,
                     config=config,
                     key=values.get("key", like.key),
-                    levels=whole_number("levels", values.get("levels", like.levels), 0),
+                    levels=own.levels,
                     name=values.get("id"),
                     mask=locate(_locate(folder, values["mask"]), anonymous=anonymous)
                     if "mask" in values
@@ -76,6 +80,7 @@ def read(path: Location, flags: dict[str, Any], like: Arguments) -> list[Argumen
 def _settle(row: dict[str, Any], flags: dict[str, Any]) -> tuple[Pooling, ModelConfig]:
     displaced = _displaced(row)
     settings = {name: value for name, value in flags.items() if name not in displaced} | row
+    settings = options.with_pyramid_defaults(settings)
     if settings.get("mode") is None:
         raise ParameterMismatch(
             f"there is no mode; give --mode or a mode column, with one of {', '.join(MODES)}"

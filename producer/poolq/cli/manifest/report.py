@@ -72,7 +72,7 @@ def _row(
 ) -> dict[str, Any]:
     source, out = path_of(arguments.x), None if stacked else path_of(arguments.out)
     return {
-        "input": source and str(source),
+        "input": str(source or arguments.x),
         "output": out and str(out),
         "id": arguments.row.id.decode(errors="surrogateescape")
         if arguments.row

@@ -20,9 +20,9 @@ end
 if not reserved or call('HLEN', inputs) ~= stored then return 'incomplete' end
 
 call('ZREM', keys.expiries, inputs)
-call('HSET', batch, 'format', FORMAT, 'size', first + count)
+call('HSET', batch, 'format', fields.format, 'size', first + count)
 call('HSETNX', batch, 'created', TIMESTAMP)
-fields.format, fields.sequence = FORMAT, ''
+fields.sequence = ''
 fields.attempts, fields.crashes, fields.expiries = 0, 0, 0
 if growing then call('HSET', batch, 'growing', TIMESTAMP) end
 if fields.parent then call('HSET', batch, 'parent', fields.parent, 'later', ARGV[11]) end

@@ -234,6 +234,8 @@ def test_a_pipe_in_a_folder_fails_alone_and_one_that_is_written_to_is_read(tmp_p
 @pytest.mark.parametrize("planted", ["*.jsonl", "*.work/*/0.npy", "*.work/*/done-0"])
 def test_a_link_in_the_hidden_folder_leads_no_write_outside(small, tmp_path, planted):
     job = Job(small, tmp_path, "by path", ".npy")
+    job.values[:, 0, 1] = 0.1  # The command has time to cancel it.
+    np.save(job.x, job.values)
     process = job.start(1)
     process.send_signal(signal.SIGINT)
     process.communicate()

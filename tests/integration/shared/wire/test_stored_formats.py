@@ -1,5 +1,6 @@
 """What an earlier release left in Redis or beside its outputs still opens whole."""
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -10,11 +11,12 @@ from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.status import StatusCode
 from poolq_shared.wire.messages import FORMAT
-from tests import folder_sample
+from tests import folder_sample, pyramid_sample
 from tests import ledger_sample as sample
-from tests.marks import plain
+from tests.marks import MAX2, assert_max2, plain
 from tests.oracle import assert_matches
-from tests.processes import Fleet
+from tests.processes import Fleet, cli, wait_until
+from tests.pyramids import assert_opens, files_of, pooled
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
@@ -60,3 +62,44 @@ def test_outputs_stay_poolqs_and_unfinished_ones_carry_on(version, tmp_path):
     rows = [folder_sample.row(tmp_path, position) for position in range(3)]
     Stack.of(rows[0]).finish(rows)
     np.testing.assert_array_equal(np.load(tmp_path / "stack.npy"), folder_sample.VALUES)
+
+
+def test_a_worker_leaves_a_newer_format_to_another(fleet):
+    newer, usual = (fleet.client.submit(plain(seed), MAX2) for seed in range(2))
+    raw, store = fleet.redis.raw, f"poolq:inputs:{newer.id.replace('-', ':')}"
+    known = raw.hget(store, "request")
+    raw.hset(store, "request", msgspec.msgpack.encode({"format": FORMAT + 1, "novel": True}))
+    worker = fleet.start("--nireq", 1)
+    assert_max2([usual.result(60)], [plain(1)])
+    wait_until(lambda: int(raw.hget("poolq:state", "deliveries")) > 15)
+    assert worker.log.count("needs upgrading") in (1, 2)
+    raw.hset(store, "request", known)  # As a worker of that release would read it.
+    assert_max2([newer.result(60)], [plain(0)])
+    assert newer.outcome().attempts == 1
+
+
+@pytest.mark.parametrize("version", pyramid_sample.VERSIONS)
+def test_queued_pyramids_finish_in_the_format_that_they_came_in(version):
+    with Fleet() as fleet, pyramid_sample.restored(version, fleet) as (folder, ids):
+        done = files_of(next(folder.glob(".poolq/*.work/*/done-0/1")).parents[1] / "draft/0/c/0/0")
+        fleet.start("--nireq", 1, "--lease", 1, "--memory", "128KiB", "--allow", folder)
+        for id, x, levels in zip(
+            ids, (pyramid_sample.X, pyramid_sample.SMALL), (3, 2), strict=True
+        ):
+            assert_opens(fleet.client.job(id).result(60), pooled(x, [(2, 2, 2)] * levels))
+        assert files_of(folder / "x.ome.zarr/0/c/0/0") == done
+        # Their producers, and workers that are not upgraded yet, refuse any later one.
+        batches = [key for key in fleet.redis.keys("poolq:batch:*") if key.count(":") == 2]
+        assert {int(fleet.redis.raw.hget(key, "format")) for key in batches} == {version}
+
+
+@pytest.mark.parametrize("version", pyramid_sample.VERSIONS)
+def test_the_same_command_finishes_a_half_written_pyramid(version):
+    with pyramid_sample.restored(version) as (folder, _):
+        (work,) = folder.glob(".poolq/*.work/*/done-0/1")
+        work = work.parents[1].rename(work.parents[2] / pyramid_sample.recipe(folder))
+        done = files_of(work / "draft/0/c/0/0")
+        flags = ("--mode=average", "--kernel=2,2,2", "--levels=3")
+        assert cli("run", "x.npy", "-o", "x.ome.zarr", *flags, cwd=folder).returncode == 0
+        assert_opens(folder / "x.ome.zarr", pooled(pyramid_sample.X, [(2, 2, 2)] * 3))
+        assert files_of(folder / "x.ome.zarr/0/c/0/0") == done != {}

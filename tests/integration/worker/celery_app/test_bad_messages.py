@@ -33,7 +33,6 @@ def test_a_bad_request_fails_with_a_status_and_the_worker_lives(fleet, tmp_path)
         (lambda r: b"\xc1 garbage", StatusCode.NETWORK_NOT_READ),
         (lambda r: trap, StatusCode.NETWORK_NOT_READ),
         (lambda r: b" " * (MAX_REQUEST_BYTES + 1), StatusCode.OUT_OF_BOUNDS),
-        (lambda r: {"format": 2, "novel": True}, StatusCode.NOT_IMPLEMENTED),
         (lambda r: r | {"jobs": []}, StatusCode.NETWORK_NOT_READ),
         (lambda r: with_tensor(r, [8, 9]), StatusCode.NETWORK_NOT_READ),
         (lambda r: with_tensor(r, [2**20, 2**20]), StatusCode.NETWORK_NOT_READ),

@@ -63,7 +63,7 @@ def test_a_picture_becomes_a_pyramid_with_no_queue(tmp_path):
     ("pooling", "name", "complaint"),
     [
         (Pooling("max", (2, 2)), None, "needs out"),
-        (Pooling("max", (2, 2)), "y.npy", "OME-Zarr"),
+        (Pooling("max", (2, 2)), "y.npy", "OME-Zarr or OME-TIFF"),
         (Pooling("max", output_size=(2, 2)), "y.ome.zarr", "output_size"),
         (Pooling("max", (5, 5), stride=2), "y.ome.zarr", "level 2"),
     ],

@@ -179,8 +179,9 @@ def test_names_give_suffixes():
 def test_a_missing_extra_names_the_install_command(monkeypatch, library, module, name):
     catalog.load(catalog.format_for(Path(name)))
     monkeypatch.setitem(sys.modules, library, None)
-    monkeypatch.delitem(sys.modules, f"poolq_shared.formats.{module}")
-    monkeypatch.setattr(formats, module, getattr(formats, module))
+    for each in [each for each in vars(formats) if each.startswith(module)]:
+        monkeypatch.delitem(sys.modules, f"poolq_shared.formats.{each}")
+        monkeypatch.setattr(formats, each, getattr(formats, each))
     monkeypatch.setattr(catalog, "load", catalog.load.__wrapped__)
     with pytest.raises(errors.Unsupported, match=rf'need {library}.*pip install ".\[formats\]"'):
         formats.check_output(Path(name), (4, 4, 3), [VOLUME.dtype], Metadata("HWC"))

@@ -13,12 +13,15 @@ from numpy.testing import assert_array_equal
 from poolq_shared import errors, formats
 from poolq_shared.arrays.boxes import cut, slices, whole
 from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.config.volume_options import NO_OPTIONS
 from poolq_shared.formats import ome
 from poolq_shared.formats.interface import ArraySpec
 from poolq_shared.formats.metadata import AxisScale, Metadata
 from poolq_shared.formats.zarr import create, open_writable
+from poolq_shared.formats.zarr_documents import documents_of
 from poolq_shared.jobs.arguments import Arguments
-from poolq_shared.jobs.prepare import ThisProcess, prepare
+from poolq_shared.jobs.prepare import prepare
+from poolq_shared.jobs.runners import ThisProcess
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.storage import is_zarr_folder
 from poolq_shared.storage.files import FileTree
@@ -67,11 +70,11 @@ def test_another_reader_opens_our_pyramid(tmp_path):
         planes.append(
             ArraySpec(level.shape, level.dtype, (8, 8, 2), Metadata("HWC", (y, x, AxisScale())))
         )
-    create(tmp_path / "y", ".zarr", planes, pyramid=True)
+    create(tmp_path / "y", documents_of(".ome.zarr", planes, NO_OPTIONS))
     for number, level in enumerate(levels):
-        writable = open_writable(FileTree(tmp_path / "y"), number)
-        for box in cut(whole(level.shape), (16, 8, 6)):
-            writable.write(box, level[slices(box)])
+        with open_writable(FileTree(tmp_path / "y"), number) as writable:
+            for box in cut(whole(level.shape), (16, 8, 6)):
+                writable.write(box, level[slices(box)])
         assert_array_equal(writable.read(((1, 9), (2, 7), (1, 4))), level[1:9, 2:7, 1:4])
 
     images = ngff_zarr.from_ngff_zarr(str(tmp_path / "y")).images
@@ -189,13 +192,13 @@ def test_a_pickle_codec_is_never_run(tmp_path, role):
 
 def test_a_writable_array_whose_folder_has_gone_fails(tmp_path):
     plane = ArraySpec(VOLUME.shape, VOLUME.dtype, VOLUME.shape, Metadata("DHW"))
-    create(tmp_path / "draft", ".ome.zarr", [plane], pyramid=False)
-    writable = open_writable(FileTree(tmp_path / "draft"), 0)
-    (tmp_path / "draft").rename(tmp_path / "y.ome.zarr")
-    with pytest.raises(FileNotFoundError):
-        writable.write(whole(VOLUME.shape), VOLUME)
-    with pytest.raises(FileNotFoundError):
-        writable.read(PART)
+    create(tmp_path / "draft", documents_of(".ome.zarr", [plane], NO_OPTIONS))
+    with open_writable(FileTree(tmp_path / "draft"), 0) as writable:
+        (tmp_path / "draft").rename(tmp_path / "y.ome.zarr")
+        with pytest.raises(FileNotFoundError):
+            writable.write(whole(VOLUME.shape), VOLUME)
+        with pytest.raises(FileNotFoundError):
+            writable.read(PART)
     assert not (tmp_path / "draft").exists()
 
 

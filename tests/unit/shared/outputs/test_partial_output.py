@@ -1,5 +1,7 @@
 """An attempt that is stale alters no finished output."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -21,13 +23,10 @@ def test_a_writer_that_wakes_after_the_output_is_published(tmp_path, monkeypatch
     (folder := private(target.file, "work")).mkdir(parents=True)
     work = partial_output.PartialOutput(folder, target)
     work.create([PLANE])
-    with work.open(0) as frozen:
+    ending = pytest.raises(FileNotFoundError) if suffix == ".zarr" else nullcontext()
+    with ending, work.open(0) as frozen:
         frozen.write(ALL, np.ones((2, 3), "i4"))
         work.publish([PLANE])
-        if suffix == ".zarr":
-            with pytest.raises(FileNotFoundError):
-                frozen.write(ALL, np.full((2, 3), 2, "i4"))
-        else:
-            frozen.write(ALL, np.full((2, 3), 2, "i4"))
+        frozen.write(ALL, np.full((2, 3), 2, "i4"))
     assert formats.load(target.file).tolist() == [[1, 1, 1]] * 2
     assert records.is_current(target)

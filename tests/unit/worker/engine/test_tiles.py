@@ -33,14 +33,14 @@ def in_tiles(device, x, pooling, grid_for, mask=None, indices=None, memory=2**30
     whole = plan_for(pooling, x, mask, indices)
     mask = None if mask is None else np.array(mask, bool, ndmin=len(whole.fine_shape))
     source = source_of(Inputs(x, mask, indices))
-    assembly = MemoryAssembly(Step(whole, x.shape, grid_for(whole)))
+    assembly = MemoryAssembly(Step.plain(whole, x.shape, grid_for(whole)))
     while pending := assembly.pending():
         for tile in reversed(pending):
             held = source_of_tile(
                 whole, tile, x.shape, source.inputs(whole, tile_span(whole, tile))
             )
             engine = engine_for(parse_device(device))
-            assembly.put(tile, pool_tile(engine, Tuning(), whole, tile, held, memory).arrays)
+            assembly.put(tile, pool_tile(engine, Tuning(), [whole], tile, held, memory).arrays)
     return assembly.arrays if len(assembly.arrays) > 1 else assembly.arrays[0]
 
 
@@ -115,7 +115,7 @@ def test_a_worker_never_reads_more_than_its_memory(shape, pooling):
     whole, source = plan_for(pooling, x), source_of(Inputs(x))
     counting = source._replace(read=lambda box: read.append(source.read(box)) or read[-1])
     tile = Tile(boxes.whole(whole.output_shape))
-    found = pool_tile(engine_for(parse_device("CPU")), Tuning(), whole, tile, counting, memory)
+    found = pool_tile(engine_for(parse_device("CPU")), Tuning(), [whole], tile, counting, memory)
     expected = poolq.pool(x, pooling)
     for ours, theirs in zip(
         found.arrays, expected if pooling.save_index else [expected], strict=True

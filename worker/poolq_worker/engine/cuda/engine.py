@@ -15,8 +15,8 @@ from poolq_shared.errors import NetworkNotLoaded, NotAllocated, OutOfBounds
 from poolq_shared.pooling.plan import Plan
 from poolq_worker.engine.arrays import pool_arrays
 from poolq_worker.engine.cuda.backend import CudaBackend
-from poolq_worker.engine.cuda.transfer import pool_in_parts
-from poolq_worker.engine.interface import Profiled, Tuning
+from poolq_worker.engine.cuda.transfer import pool_in_parts, pool_levels
+from poolq_worker.engine.interface import Level, Profiled, Tuning
 
 
 class CudaEngine:
@@ -52,6 +52,13 @@ class CudaEngine:
                 return pool_in_parts(self._backend, streams, plan, inputs, tuning, out)
         except MemoryError as error:
             raise self._out_of_memory(plan, error) from error
+
+    def run_levels(self, levels: Sequence[Level], x: Array, tuning: Tuning) -> Profiled:
+        try:
+            with self._device():
+                return pool_levels(self._backend, levels, x, tuning)
+        except MemoryError as error:
+            raise self._out_of_memory(levels[0].plan, error) from error
 
     def keep_near(self, memory: Array) -> None:
         """Pins it for as long as it lives, which makes copies several times faster."""

@@ -15,7 +15,7 @@ from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.pooling.plan import Plan, is_divisible, resized
 from poolq_shared.profile import Stage, StageStatus
 from poolq_worker.engine.arrays import pool_arrays
-from poolq_worker.engine.interface import Backend, Profiled, Tuning
+from poolq_worker.engine.interface import Backend, Level, Profiled, Tuning
 
 # One part uploads while the second computes and the third downloads.
 _STREAMS = 3
@@ -91,6 +91,25 @@ def pool_in_parts(
     finally:
         for stream in streams[:width]:  # No copy may outlive the arrays that it touches.
             stream.synchronize()
+
+
+def pool_levels(backend: Backend, levels: Sequence[Level], x: Array, tuning: Tuning) -> Profiled:
+    """Uploads once, and downloads each level once."""
+    upload, pool, download = (_Clock(tuning.blocking) for _ in range(3))
+    stream = cupy.cuda.get_current_stream()
+    with upload.timing():
+        arrays = [_upload(x, stream)]
+    with pool.timing() as pooled:
+        for part, plan in levels:
+            (array,), kernel = pool_arrays(cupy, backend, plan, Inputs(arrays[-1][part]))
+            arrays.append(array)
+    pool.wait(pooled)
+    outputs = [np.empty(array.shape, array.dtype) for array in arrays[1:]]
+    with download.timing():
+        for array, output in zip(arrays[1:], outputs, strict=True):
+            cupy.ascontiguousarray(array).data.copy_to_host(output.ctypes.data, output.nbytes)
+    stages = upload.stage("upload", "cuda.copy"), pool.stage("pool", kernel)
+    return Profiled(outputs, (*stages, download.stage("download", "cuda.copy")))
 
 
 def _parts(

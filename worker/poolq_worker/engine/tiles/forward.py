@@ -60,11 +60,11 @@ def _runs(axis: Axis | None, first: int, stop: int) -> Iterator[tuple[int, int]]
 
 def _pool_part(run: Run, plan: Plan, box: Box, held: TileSource) -> Sequence[Array]:
     span = span_of(plan, box)
-    output, *indices = run(_pooling_of(plan, box), Inputs(held.read(span), held.mask_of(span)))
+    output, *indices = run(pooling_of(plan, box), Inputs(held.read(span), held.mask_of(span)))
     return [output, *(to_whole(plan, box, span, each) for each in indices)]
 
 
-def _pooling_of(plan: Plan, box: Box) -> Pooling:
+def pooling_of(plan: Plan, box: Box) -> Pooling:
     plain = replace(
         plan.pooling, layout=plan.layout, color="RAW", index_mode="image", index_type="int64"
     )

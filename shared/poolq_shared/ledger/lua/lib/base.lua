@@ -2,7 +2,6 @@
 
 local call = redis.call
 
-local FORMAT = '1'
 local RETENTION_MS = 24 * 3600 * 1000
 -- Work of one kind in one tick, so that no backlog makes a tick slow.
 local TICK_LIMIT = 200

@@ -1,0 +1,145 @@
+"""`PreparedJob`: a job that has been checked and planned, and can run."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+
+from msgspec.structs import replace
+
+from poolq_shared import formats
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.dtypes import NAMES, Array, native
+from poolq_shared.config.devices import CPU
+from poolq_shared.config.model_config import ModelConfig
+from poolq_shared.formats.chunking import asked_chunking
+from poolq_shared.formats.dataset import Dataset
+from poolq_shared.formats.interface import Source
+from poolq_shared.formats.metadata import Metadata, pooled_metadata
+from poolq_shared.host.memory import request_memory
+from poolq_shared.jobs.arguments import Arguments
+from poolq_shared.jobs.input_files import File
+from poolq_shared.jobs.pyramid import Pyramid, blueprint_of
+from poolq_shared.outputs.target import Target
+from poolq_shared.pooling.plan import Plan
+from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
+from poolq_shared.storage.interface import OBJECT
+from poolq_shared.tiling.blueprint import Blueprint, Image, Output
+from poolq_shared.tiling.rounds import Reading
+from poolq_shared.tiling.sizing import choose_grid, chunks_for, grid_for
+from poolq_shared.tiling.tiles import Grid, TileSource
+
+
+@dataclass(slots=True)
+class PreparedJob:
+    """A job that can run. Its `source` can be read only within its `prepare`."""
+
+    arguments: Arguments
+    config: ModelConfig
+    pooling: Pooling  # With the layout and the ceil mode that its file and its levels imply.
+    plans: list[Plan]  # One; or a pyramid's copy of the source, and then its levels.
+    source: Source
+    mask: Array | None
+    indices: Array | None
+    file: File | None
+    pyramids: Sequence[Pyramid] = ()  # With levels, one for each image. `source` is the first's.
+    dataset: Dataset | None = None
+    sources: Mapping[str, Source] = field(default_factory=dict)  # A dataset's images, by key.
+    slice_axes: int = 0  # How many of its first axes count files.
+    target: Target | None = None
+    is_done: bool = False  # Whether its output is up to date.
+    reads: bool = False  # Whether workers read the input by its path.
+    writes: bool = False  # Whether they write the output.
+    is_streamed: bool = False  # Whether its tiles travel through Redis.
+    tile_memory: int = 0  # What one tile may take, if the job is cut.
+
+    @property
+    def input_bytes(self) -> int:
+        sources = [each.source for each in self.pyramids] or [self.source]
+        return sum(math.prod(each.shape) * each.dtype.itemsize for each in sources)
+
+    @property
+    def room(self) -> int:
+        """About the bytes that pass through Redis for it."""
+        if self.writes:
+            return 0
+        return (0 if self.reads else self.input_bytes) + (
+            self.input_bytes if self.pyramids else self.plans[0].output_bytes
+        )
+
+    @property
+    def metadata(self) -> Metadata:
+        """That of its output, or of a pyramid's level 0."""
+        if self.pyramids:
+            return self.pyramids[0].metadata[0]
+        return pooled_metadata(self.source.metadata, self.plans[0])
+
+    @property
+    def decodes_whole(self) -> bool:
+        """Whether every tile would decode all of the file."""
+        return self.source.chunks == self.source.shape
+
+    def tile_source(self, source: Source | None = None) -> TileSource:
+        """Gives its arrays in native byte order."""
+        file = source or self.source
+        dtype = native(file.dtype)
+        return TileSource(
+            file.shape,
+            lambda box: file.read(box).astype(dtype, copy=False),
+            self.mask,
+            self.indices,
+            None,
+            file,
+        )
+
+    def open(self, image: Image | None) -> AbstractContextManager[TileSource]:
+        """One image of its blueprint."""
+        return nullcontext(self.tile_source(self.sources.get(image.key) if image else None))
+
+    def check_unchanged(self) -> None:
+        """Call it after the last read of the input, and before anything is published."""
+        # Each read of an object shows its version, so one that is read at once needs no more.
+        if self.file is not None and (self.tile_memory or self.file.version.inode != OBJECT):
+            self.file.check_unchanged()
+
+    def blueprint(self) -> Blueprint:
+        """How it is cut, if it has a `tile_memory`."""
+        # One worker decodes such a file once, and cuts it itself.
+        at_once = self.writes and self.decodes_whole and self.dataset is None
+        chunks = None if self.decodes_whole else self.source.chunks
+        if self.pyramids:
+            reading = Reading(self.tile_memory, chunks, self.is_streamed, at_once)
+            dataset = None if self.arguments.is_to_one_file else self.dataset
+            blueprint = blueprint_of(self.pyramids, dataset, self.arguments.options, reading)
+        else:
+            first, grid = self.plans[0], self._grid(None if self.pooling.color != "RAW" else chunks)
+            if at_once:
+                steps = tuple(max(size, 1) for size in first.output_shape)
+                grid = Grid(steps, grid.chunks, None, grid.shards)
+            outputs = [Output(pooling_to_dict(self.pooling), grid)]
+            blueprint = Blueprint([Image(self.source.shape, NAMES[first.problem.dtype], outputs)])
+        if self.writes and self.file and (parts := [part.as_part() for part in self.file.parts]):
+            blueprint.images[:] = (
+                replace(
+                    image,
+                    parts=parts if self.slice_axes else [parts[at]],
+                    slice_axes=self.slice_axes,
+                )
+                for at, image in enumerate(blueprint.images)
+            )
+        return blueprint
+
+    def _grid(self, source_chunks: Shape | None) -> Grid:
+        out, first, memory = self.arguments.own_file, self.plans[0], self.tile_memory
+        if out is None or not formats.is_zarr(out):
+            return choose_grid(first, first.output_shape, memory, None, source_chunks)
+        arranged = self.metadata if formats.suffix_of(out) == ".ome.zarr" else None
+        if asked := asked_chunking(self.arguments.options, chunks_for(first), arranged):
+            return grid_for(first, memory, asked, source_chunks)
+        return choose_grid(first, first.output_shape, memory, chunks_for(first), source_chunks)
+
+
+@cache
+def own_memory() -> int:
+    return request_memory(CPU, 1)

@@ -1,0 +1,140 @@
+"""Puts the files of one volume in order, by the numbers in their names."""
+
+import glob
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from poolq_shared.errors import NotFound, ParameterMismatch
+from poolq_shared.formats.catalog import suffix_of
+from poolq_shared.formats.listing import expand
+from poolq_shared.storage import store_of
+from poolq_shared.storage.locations import Location, locate
+
+_FIELD = re.compile(r"\{([tczTCZ])(?::[^{}/]*)?\}")
+_DIGITS = re.compile(r"([0-9]+)")
+_ADVICE = "name the slices by a pattern, such as 'c{c}_z{z}.tif'"
+
+
+class Order(NamedTuple):
+    places: list[Location]  # In row-major order.
+    axes: dict[str, int]  # The length of each axis that counts them, by its letter.
+
+
+def order_of(names: Sequence[Location], out: Location | None) -> Order:
+    """`out` is left out, if it lies among them."""
+    if len(names) == 1 and _FIELD.search(str(names[0])):
+        return _by_pattern(names[0])
+    places = [
+        place for place in dict.fromkeys(expand(names)) if out is None or place.absolute() != out
+    ]
+    if not places:
+        raise NotFound(f"{names[0]} holds no slice")
+    places.sort(key=lambda place: _natural(str(place)))
+    if len(places) > 1 and any(_DIGITS.search(name) for name in _own_parts(places)):
+        _check_numbers(places)
+    return Order(places, {"Z": len(places)})
+
+
+def _natural(text: str) -> list[Any]:
+    """z2 comes before z10."""
+    return [int(part) if at % 2 else part.casefold() for at, part in enumerate(_DIGITS.split(text))]
+
+
+def _own_parts(places: Sequence[Location]) -> list[str]:
+    """Each name without its ending, and without the folders that all share."""
+    names = [str(place.absolute()).split("/") for place in places]
+    shared = sum(
+        1
+        for _ in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*names, strict=False))
+    )
+    return [
+        "/".join(name[shared:])[: -len(suffix_of(place)) or None]
+        for name, place in zip(names, places, strict=True)
+    ]
+
+
+def _check_numbers(places: Sequence[Location]) -> None:
+    keys = list(map(_natural, _own_parts(places)))
+    usual, _ = Counter(tuple(key[::2]) for key in keys).most_common(1)[0]
+    for place, key in zip(places, keys, strict=True):
+        if tuple(key[::2]) != usual:
+            raise ParameterMismatch(
+                f"{place} is not named like the other slices; move it away, or {_ADVICE}"
+            )
+    columns = zip(*(key[1::2] for key in keys), strict=True)
+    # A later number that varies too is a time or a position.
+    numbers = next((column for column in columns if len(set(column)) > 1), [0] * len(places))
+    for (one, before), (other, after) in itertools.pairwise(zip(numbers, places, strict=True)):
+        if one == other:
+            raise ParameterMismatch(
+                f"{before} and {after} have the same place in the volume; {_ADVICE}"
+            )
+    _check_steps(dict(zip(numbers, places, strict=True)))
+
+
+def _check_steps(numbered: dict[int, Location]) -> None:
+    """Three or more may go in even steps, as positions do."""
+    numbers = sorted(numbered)
+    steps = [after - before for before, after in itertools.pairwise(numbers)]
+    usual = min(steps) if len(steps) > 1 else 1
+    for before, step in zip(numbers, steps, strict=False):
+        if step != usual:
+            raise NotFound(
+                f"there is a gap in the slices: number {before + usual} is missing between "
+                f"{numbered[before]} and {numbered[before + step]}"
+            )
+
+
+def _by_pattern(pattern: Location) -> Order:
+    texts = _FIELD.split(str(pattern))
+    letters = [letter.upper() for letter in texts[1::2]]
+    # A channel may have a name, such as DAPI.
+    fields = [
+        f"(?P={letter})"
+        if letter in letters[:at]
+        else f"(?P<{letter}>{'[^/]+?' if letter == 'C' else '[0-9]+'})"
+        for at, letter in enumerate(letters)
+    ]
+    plain = [re.escape(text).replace(r"\*", "[^/]*").replace(r"\?", "[^/]") for text in texts[::2]]
+    rule = re.compile("".join(itertools.chain(*zip(plain, [*fields, ""], strict=True))))
+    wide = re.sub(r"\*+", "*", "*".join(text.replace("[", glob.escape("[")) for text in texts[::2]))
+    axes, found = sorted(set(letters), key="TCZ".index), dict[tuple[Any, ...], Location]()
+    for place in sorted(
+        store_of(pattern).glob(locate(wide, anonymous=getattr(pattern, "anonymous", False)))
+    ):
+        if match := rule.fullmatch(str(place)):
+            key = tuple(
+                int(match[axis]) if _DIGITS.fullmatch(match[axis]) else match[axis] for axis in axes
+            )
+            if found.setdefault(key, place) != place:
+                raise ParameterMismatch(
+                    f"{found[key]} and {place} have the same place in the volume"
+                )
+    if not found:
+        raise NotFound(f"{pattern} matches no file")
+    values = [
+        sorted(set(column), key=lambda value: _natural(str(value)))
+        for column in zip(*found, strict=True)
+    ]
+    for at, axis in enumerate(axes):
+        if axis != "C":  # Channels are often numbered by their wavelengths.
+            _check_steps({key[at]: place for key, place in found.items()})
+    for key in itertools.product(*values):
+        if key not in found:
+            name = "".join(
+                itertools.chain(
+                    *zip(
+                        texts[::2],
+                        [*(str(key[axes.index(each)]) for each in letters), ""],
+                        strict=True,
+                    )
+                )
+            )
+            raise NotFound(f"there is a gap in the slices: nothing like {name} is there")
+    return Order(
+        [found[key] for key in itertools.product(*values)],
+        dict(zip(axes, map(len, values), strict=True)),
+    )

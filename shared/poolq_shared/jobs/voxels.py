@@ -1,0 +1,88 @@
+"""What is known of a volume's axes and voxels: from its files, and from the user."""
+
+from collections.abc import Collection, Sequence
+from typing import cast
+
+from msgspec.structs import replace
+
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.units import metres_in
+from poolq_shared.config.volume_options import VolumeOptions
+from poolq_shared.errors import ParameterMismatch
+from poolq_shared.formats.interface import Source
+from poolq_shared.formats.metadata import KINDS, SPATIAL, AxisScale, Metadata, in_zyx
+
+# A last axis of at most this many may be colours.
+_MOST_COLOURS = 4
+
+
+def guessed_layout(shape: Shape, spatial: int | None) -> str:
+    """For an array that names no axes. `spatial` says how many are in space, if that is known."""
+    rank = len(shape)
+    count = spatial or {1: 1, 2: 2, 3: 3, 5: 3}.get(rank, 0)
+    if not count or not 0 <= rank - count <= 2 or (rank > 2 and shape[-1] <= _MOST_COLOURS):
+        raise ParameterMismatch(
+            f"it does not say what the axes of shape {shape} are; set layout, such as ZYX, CZYX or "
+            "YXC"
+        )
+    return "TC"[2 - rank + count :] + SPATIAL[-count:]
+
+
+def of_slices(axes: str, each: Source) -> Metadata:
+    """The metadata of a volume whose first `axes` count files like this one."""
+    inner, shape = each.metadata.layout, each.shape
+    if inner is None and len(shape) == 3:
+        inner = "YXC" if shape[-1] <= _MOST_COLOURS else "CYX" if "Z" in axes else "ZYX"
+        inner = None if inner == "CYX" and shape[0] > _MOST_COLOURS else inner
+    if inner is None and len(shape) != 2:
+        return Metadata(palette=each.metadata.palette)
+    letters = in_zyx(inner, len(shape))
+    letters = letters.replace("C", "S") if "C" in axes and letters.endswith("C") else letters
+    if twice := set(axes) & set(letters):
+        raise ParameterMismatch(
+            f"it has an axis {min(twice)} of its own; name the one that counts the files by a "
+            f"pattern, such as 't{{t}}.tif'"
+        )
+    scales = each.metadata.scales and (
+        *(AxisScale(a.lower(), KINDS[a]) for a in axes),
+        *each.metadata.scales,
+    )
+    return Metadata(axes + letters, scales, each.metadata.palette)
+
+
+def with_voxel_size(metadata: Metadata, layout: str, options: VolumeOptions) -> Metadata:
+    letters = in_zyx(layout, len(layout))
+    scales = list(
+        metadata.scales if len(metadata.scales) == len(letters) else (AxisScale(),) * len(letters)
+    )
+    spatial = [at for at, letter in enumerate(letters) if letter in SPATIAL]
+    sizes = cast(tuple[float, ...], options.voxel_size or ())
+    if len(sizes) not in (0, 1, len(spatial)):
+        raise ParameterMismatch(
+            f"voxel_size has {len(sizes)} numbers, but layout {layout} has {len(spatial)} spatial "
+            "axes"
+        )
+    for n, at in enumerate(spatial):
+        own = scales[at]
+        old, new = metres_in(own.unit), metres_in(options.unit or own.unit)
+        # A unit alone corrects the file's. With sizes, the image stays where it is.
+        offset = own.offset * old / new if sizes and old and new and old != new else own.offset
+        scale = sizes[n % len(sizes)] if sizes else own.scale
+        scales[at] = replace(
+            own, kind="space", unit=options.unit or own.unit, scale=scale, offset=offset
+        )
+    return replace(metadata, scales=tuple(scales))
+
+
+def auto_kernel(
+    shape: Shape, metadata: Metadata, axes: Sequence[int], fixed: Collection[int] = ()
+) -> Shape:
+    """Halves each of `axes` whose voxel is under twice the finest one's, but for the `fixed`."""
+    scales = metadata.scales if len(metadata.scales) == len(shape) else (AxisScale(),) * len(shape)
+    free = [at for at in axes if shape[at] > 1 and at not in fixed]
+    metres = {at: metres_in(scales[at].unit) for at in free}
+    # An axis whose size is unknown beside the others' is taken for as fine as the finest.
+    known = [at for at in free if metres[at] or not any(metres.values())]
+    sizes = {at: abs(scales[at].scale) * (metres[at] or 1) for at in known if scales[at].scale}
+    limit = 2 * min(sizes.values(), default=1) * (1 - 1e-6)  # Files round their sizes.
+    return tuple(2 if at in free and not sizes.get(at, 0) >= limit else 1 for at in axes)

@@ -1,0 +1,105 @@
+"""`as_volume`, on slices as microscopes and people name them."""
+
+import itertools
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+import poolq
+from tests.pyramids import assert_opens, build, noise, pooled
+
+X = noise((12, 30, 40))
+
+
+def save(folder, names, planes=X):
+    for name, plane in zip(names, planes, strict=False):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".png"):
+            Image.fromarray(plane).save(folder / name)
+        else:
+            tifffile.imwrite(folder / name, plane, compression="zlib")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda z: f"z{z}.tif",
+        lambda z: f"Brain 7 (ch2)_{z + 1:04}.TIF",
+        lambda z: f"{'Zz'[z % 2]}{z}.{('tif', 'tiff')[z % 2]}",
+        lambda z: f"40200_{990 + 20 * z}.png",
+        lambda z: f"plane{z}_{(z * 7919) % 1000}ms.tif",
+        lambda z: f"{'abcdefghijkl'[z]}.tif",
+    ],
+)
+def test_a_folder_of_slices_is_one_volume_in_natural_order(tmp_path, name):
+    save(tmp_path, map(name, range(12)))
+    for other in ("notes.txt", "Thumbs.db", "._z3.tif"):
+        (tmp_path / other).write_text("no slice")
+    settings = {"as_volume": True, "levels": 1, "memory": 2**16}
+    build(tmp_path, tmp_path / "y.ome.zarr", **settings)
+    assert_opens(tmp_path / "y.ome.zarr", pooled(X, [(2, 2, 2)]))
+    assert "up to date" in build(tmp_path, tmp_path / "y.ome.zarr", **settings).message
+
+
+def test_a_list_is_sorted_and_any_pooling_takes_it(tmp_path):
+    save(tmp_path, names := [f"z{z}/image.tif" for z in range(12)])
+    projection = poolq.Pooling("max", (12, 1, 1))
+    build(
+        [tmp_path / name for name in sorted(names)], tmp_path / "y.npy", projection, as_volume=True
+    )
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), X.max(0, keepdims=True))
+
+
+def test_a_pattern_names_more_axes(tmp_path):
+    x = noise((2, 2, 11, 20, 30))
+    places = itertools.product((1, 2), ("DAPI", "GFP"), range(11))
+    save(tmp_path, [f"{c} [a]/z{z}_t{t:03}.tif" for t, c, z in places], x.reshape(-1, 20, 30))
+    pattern, out = tmp_path / "{c} [a]/z{z}_t{t}.tif", tmp_path / "y.ome.zarr"
+    build(pattern, out, as_volume=True, levels=1)
+    assert list(assert_opens(out, pooled(x, [(2, 2, 2)]))[0].dims) == list("tczyx")
+    (tmp_path / "GFP [a]/z4_t002.tif").unlink()
+    with pytest.raises(poolq.NotFound, match=r"GFP \[a\]/z4_t2.tif"):
+        build(pattern, out, as_volume=True, levels=1)
+
+
+def test_colours_and_pixel_sizes_carry_over(tmp_path):
+    x = noise((3, 30, 40, 3), "u1")
+    for z, plane in enumerate(x):
+        tifffile.imwrite(
+            tmp_path / f"{z}.ome.tif", plane, metadata={"PhysicalSizeX": 0.2, "PhysicalSizeY": 0.2}
+        )
+    build(tmp_path / "*.tif", tmp_path / "y.ome.zarr", as_volume=True, factors=[(1, 2, 2)])
+    last = assert_opens(tmp_path / "y.ome.zarr", pooled(x.transpose(3, 0, 1, 2), [(1, 2, 2)]))[1]
+    assert (last.scale["x"], last.axes_units["x"]) == (0.4, "micrometer")
+
+
+def test_a_changed_or_added_slice_is_redone(tmp_path):
+    x, out = X.copy(), tmp_path / "y.ome.zarr"
+    for count in (11, 12, 12):
+        x[3] += 1
+        save(tmp_path / "in", [f"{z}.tif" for z in range(count)], x)
+        build(tmp_path / "in", out, as_volume=True, levels=1)
+        assert_opens(out, pooled(x[:count], [(2, 2, 2)]))
+
+
+@pytest.mark.parametrize(
+    ("names", "last", "complaint"),
+    [
+        ("z0 z1 z3", X[0], r"number 2 is missing between \S+z1.tif and \S+z3.tif"),
+        ("z0 z2", X[0], "number 1 is missing"),
+        ("z10 z20 z40", X[0], "number 30 is missing"),
+        ("z0 z1 z2", X[0, 1:], r"z2.tif is uint16 of shape \(29, 40\), but \S+z0.tif"),
+        ("z0 z1 z2", X[0].astype("u1"), "z2.tif is uint8"),
+        ("z0 z1 z01", X[0], "z01.tif.* the same place"),
+        ("z0 z1 overview", X[0], "overview.tif is not named like"),
+        ("c0_z0 c0_z1 c1_z0 c1_z1", X[0], "by a pattern"),
+    ],
+)
+def test_an_odd_or_missing_slice_is_named(tmp_path, names, last, complaint):
+    names = [f"in/{name}.tif" for name in names.split()]
+    save(tmp_path, names, [*X[: len(names) - 1], last])
+    with pytest.raises(poolq.PoolqError, match=complaint):
+        build(tmp_path / "in", tmp_path / "y.ome.zarr", as_volume=True, levels=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
