@@ -28,6 +28,7 @@ import poolq
 from benchmarks.peers import plain_numpy
 from benchmarks.race import check
 from benchmarks.tables import print_header, print_row
+from benchmarks.volumes import image_like
 from poolq_shared.host.cores import usable_cores
 from tests import s3
 from tests.marks import from_npy, npy
@@ -77,13 +78,6 @@ def open_zarr(endpoint: str, key: str, shape=None, requests: int = 32) -> ts.Ten
     layout = ts.ChunkLayout(chunk_shape=list(map(min, CHUNKS, shape)))
     spec["metadata"] = {"codecs": CODECS}
     return ts.open(spec, create=True, dtype=ts.uint16, shape=shape, chunk_layout=layout).result()
-
-
-def image_like(shape: tuple[int, ...]) -> np.ndarray:
-    """Smooth brightness with noise, which compresses about as a microscope's images do."""
-    y, x = np.ogrid[: shape[1], : shape[2]]
-    light = (600 + 500 * np.sin(y / 90) * np.cos(x / 70)).astype(np.uint16)
-    return light + _RANDOM.integers(0, 48, shape, np.uint16)
 
 
 def write_volume(server: s3.S3, depth: int) -> tuple[str, np.ndarray]:

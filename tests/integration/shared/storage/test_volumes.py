@@ -143,10 +143,11 @@ def test_overlapping_windows_get_their_halos(lab, place):
     assert_opens(download(place, "y.zarr"), expected)
 
 
-def test_a_worker_reads_the_input_once_and_goes_on_without_its_producer(lab, bucket):
+def test_a_worker_reads_the_input_once_and_goes_on_without_its_producer(fleet, bucket):
+    fleet.start("--nireq", 1, "--memory", "8MB", "--allow", "s3://lab")
     bucket.put("x.npy", npy(x := noise((64, 256, 256))))
     batch = submit(
-        lab,
+        fleet,
         bucket / "x.npy",
         "-o",
         bucket / "y.zarr",
@@ -154,8 +155,8 @@ def test_a_worker_reads_the_input_once_and_goes_on_without_its_producer(lab, buc
         "--chunks=16,16,64",
         "--detach",
     )
-    lab.client.batch(batch.strip()).results(60)
-    assert x.nbytes < bucket.proxy.bytes_down < 1.1 * x.nbytes
+    fleet.client.batch(batch.strip()).results(60)
+    assert x.nbytes < bucket.proxy.bytes_down < 1.05 * x.nbytes
     assert_opens(download(bucket, "y.zarr"), pooled(x, [(2, 2, 2)] * 4))
 
 

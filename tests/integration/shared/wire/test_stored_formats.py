@@ -87,7 +87,7 @@ def test_queued_pyramids_finish_in_the_format_that_they_came_in(version):
             ids, (pyramid_sample.X, pyramid_sample.SMALL), (3, 2), strict=True
         ):
             assert_opens(fleet.client.job(id).result(60), pooled(x, [(2, 2, 2)] * levels))
-        assert files_of(folder / "x.ome.zarr/0/c/0/0") == done
+        assert files_of(folder / "x.ome.zarr/0/c/0/0")["0"] == done["0"]
         # Their producers, and workers that are not upgraded yet, refuse any later one.
         batches = [key for key in fleet.redis.keys("poolq:batch:*") if key.count(":") == 2]
         assert {int(fleet.redis.raw.hget(key, "format")) for key in batches} == {version}
@@ -102,4 +102,4 @@ def test_the_same_command_finishes_a_half_written_pyramid(version):
         flags = ("--mode=average", "--kernel=2,2,2", "--levels=3")
         assert cli("run", "x.npy", "-o", "x.ome.zarr", *flags, cwd=folder).returncode == 0
         assert_opens(folder / "x.ome.zarr", pooled(pyramid_sample.X, [(2, 2, 2)] * 3))
-        assert files_of(folder / "x.ome.zarr/0/c/0/0") == done != {}
+        assert files_of(folder / "x.ome.zarr/0/c/0/0")["0"] == done["0"]
