@@ -2,7 +2,7 @@
 
     python -m benchmarks.pyramids [speed] [reads] [memory] [--folder DIR] [--scale F]
 
-All write the same chunks in the same codec, and each one's time runs until `sync` has returned.
+All write the same chunks in the same codec, and sync each file and folder, which is free in tmpfs.
 Workers and the page cache are warm. Contenders take turns, every result is checked, and a figure
 is the median of its rounds.
 """
@@ -67,7 +67,7 @@ def check_levels(name: str, out: Path, levels: list[np.ndarray]) -> None:
         found = peers.open_zarr(out / path).read().result()
         if name == "acquire-zarr":  # It stops halving z at one chunk, and it truncates.
             found, level = (found, level) if found.shape == level.shape else (level, level)
-        check(name, found, level, 0 if name in ("poolq", "tensorstore") else 2 * number)
+        check(name, found, level, 2 * number if name.endswith("-zarr") else 0)
 
 
 def speed(folder: Path, scale: float) -> None:
@@ -83,10 +83,11 @@ def speed(folder: Path, scale: float) -> None:
 
         contenders = {
             "poolq": ours,
-            "floor": peers.floor,
-            "tensorstore": peers.with_tensorstore,
-            "acquire-zarr": peers.with_acquire_zarr,
-            "ngff-zarr": peers.with_ngff_zarr,
+            "floor": peers.then_synced(peers.floor),
+            "tensorstore": peers.then_synced(peers.with_tensorstore),
+            "tensorstore, own syncs": functools.partial(peers.with_tensorstore, sync=True),
+            "acquire-zarr": peers.then_synced(peers.with_acquire_zarr),
+            "ngff-zarr": peers.then_synced(peers.with_ngff_zarr),
         }
         print(f"\nThe pyramid of a {depth}x1024x1024 uint16 volume, on {usable_cores()} cores\n")
         print_header(["From", "Codec", "Contender", "Median, s", "Range, s", "poolq is", "Target"])
@@ -118,7 +119,6 @@ def race(
                 os.sync()
                 started = time.perf_counter()
                 contenders[name](task, out := fresh / "out.ome.zarr")
-                os.sync()
                 times[name].append(time.perf_counter() - started)
                 if name != "floor":
                     check_levels(name, out, task.levels)

@@ -15,7 +15,10 @@ import tensorstore as ts
 import zarr
 
 from poolq_shared.arrays import boxes
+from poolq_shared.arrays.dtypes import contiguous
 from poolq_shared.host.cores import usable_cores
+from poolq_shared.storage.files import SYNC_THREADS
+from poolq_shared.storage.paths import sync
 
 CHUNKS = (64, 64, 64)
 SOURCE_CHUNKS = (32, 256, 256)
@@ -34,8 +37,10 @@ class Task(NamedTuple):
     levels: list[np.ndarray]  # The right answer, which only the floor may use.
 
 
-def open_zarr(path: Path, shape=None, chunks=None, codec="blosc-lz4:5") -> ts.TensorStore:
-    spec = {"driver": "zarr3", "kvstore": f"file://{path}/", "context": {"file_io_sync": False}}
+def open_zarr(
+    path: Path, shape=None, chunks=None, codec="blosc-lz4:5", sync=False
+) -> ts.TensorStore:
+    spec = {"driver": "zarr3", "kvstore": f"file://{path}/", "context": {"file_io_sync": sync}}
     if shape is None:
         return ts.open(spec).result()
     spec["metadata"] = {
@@ -49,6 +54,17 @@ def _read(source: Path) -> ts.TensorStore:
     return (
         ts.array(np.load(source, "r"), copy=False) if source.suffix == ".npy" else open_zarr(source)
     )
+
+
+def then_synced(write):
+    """Syncs each file and folder afterwards, as many at once as poolq does."""
+
+    def run(task: Task, out: Path) -> None:
+        write(task, out)
+        with ThreadPoolExecutor(SYNC_THREADS) as threads:
+            list(threads.map(sync, [*out.rglob("*"), out]))
+
+    return run
 
 
 def floor(task: Task, out: Path) -> None:
@@ -65,7 +81,7 @@ def floor(task: Task, out: Path) -> None:
             if cell[-1][0] == box[-1][0]:
                 folder.mkdir(parents=True, exist_ok=True)
             (folder / str(position[-1])).write_bytes(
-                encode(np.ascontiguousarray(array[boxes.slices(cell, box)]))
+                encode(contiguous(array[boxes.slices(cell, box)]))
             )
 
     def run(level: int, box: boxes.Box) -> None:
@@ -90,7 +106,7 @@ def floor(task: Task, out: Path) -> None:
         list(threads.map(run, *zip(*work, strict=True)))
 
 
-def with_tensorstore(task: Task, out: Path) -> None:
+def with_tensorstore(task: Task, out: Path, sync: bool = False) -> None:
     """Holds each level in memory, and writes it while the next is made."""
     level, writes = _read(task.source), []
     for number in range(len(task.levels)):
@@ -99,7 +115,7 @@ def with_tensorstore(task: Task, out: Path) -> None:
                 (ts.downsample(level, [2, 2, 2], "mean") if number else level).read().result(),
                 copy=False,
             )
-        target = open_zarr(out / str(number), level.shape, CHUNKS, task.codec)
+        target = open_zarr(out / str(number), level.shape, CHUNKS, task.codec, sync)
         writes.append(target.write(level, can_reference_source_data_indefinitely=True))
     for write in writes:
         write.result()

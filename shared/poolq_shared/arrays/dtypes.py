@@ -63,3 +63,11 @@ def output_dtype(mode: str, dtype: DType) -> DType:
     if mode == "sum":
         return DTYPES["uint64" if dtype.kind == "u" else "int64"]
     return DTYPES["float32"] if mode in ("lp", "gem") else dtype
+
+
+def contiguous(array: Array) -> Array:
+    """In C order. NumPy copies short rows twice as fast if it takes each for one element."""
+    if array.flags.c_contiguous or array.strides[-1] != array.itemsize:
+        return np.ascontiguousarray(array)
+    rows = array.view(f"V{array.shape[-1] * array.itemsize}")
+    return np.ascontiguousarray(rows).view(array.dtype)

@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, cast
 
 import numpy as np
 
@@ -46,6 +46,16 @@ def read_box(
     wanted = math.prod(sizes) * dtype.itemsize
     if not wanted:
         return np.empty(sizes, dtype)
+    starts = (
+        _starts_of_runs(offset, shape, dtype, box, wanted // _READ_COST)
+        if descriptor is not None and span > wanted
+        else None
+    )
+    if starts is not None:  # A map of it would have to be copied anyway.
+        out = np.empty(sizes, dtype)
+        for position, data in zip(starts, out.reshape(len(starts), -1).view(np.uint8), strict=True):
+            _fill(file, descriptor, position, data)
+        return out
     mapped = mapped or isinstance(getattr(file, "raw", file), MappableFile)
     if mapped and descriptor is not None and span > _MAX_COPY_BYTES:
         populate = span <= min(2 * wanted, _MAX_POPULATE_BYTES)
@@ -97,21 +107,31 @@ def _run_shape(sizes: Shape, strides: Shape, itemsize: int, cost: int) -> Shape:
 
 def write_box(descriptor: int, offset: int, shape: Shape, box: Box, array: Array) -> None:
     """Writes only the box's own bytes. A map would write whole pages, which other hosts share."""
-    sizes, strides, start, _ = bytes_of_box(offset, shape, array.dtype, box)
-    if array.shape != sizes:
+    if array.shape != shape_of(box):
         raise ValueError(f"an array of shape {array.shape} does not fill the box {box}")
     if not array.size:
         return
-    # The box is contiguous in the file from the last axis that it does not fill.
-    split = max((axis for axis, size in enumerate(sizes) if size < shape[axis]), default=0)
-    starts = np.array([start], np.int64)
-    for size, stride in zip(sizes[:split], strides, strict=False):
-        starts = np.add.outer(starts, np.arange(size) * stride).ravel()
+    starts = _starts_of_runs(offset, shape, array.dtype, box, array.size) or []
     data, length = bytes_of(array), array.nbytes // len(starts)
-    for number, position in enumerate(starts.tolist()):
+    for number, position in enumerate(starts):
         run, done = data[number * length : (number + 1) * length], 0
         while done < length:
             done += os.pwrite(descriptor, run[done:], position + done)
+
+
+def _starts_of_runs(
+    offset: int, shape: Shape, dtype: DType, box: Box, most: int
+) -> list[int] | None:
+    """Where each contiguous part of a box lies in the file. None if there are over `most`."""
+    sizes, strides, start, _ = bytes_of_box(offset, shape, dtype, box)
+    # The box is contiguous from the last axis that it does not fill.
+    split = max((axis for axis, size in enumerate(sizes) if size < shape[axis]), default=0)
+    if math.prod(sizes[:split]) > most:
+        return None
+    starts = np.array([start], np.int64)
+    for size, stride in zip(sizes[:split], strides, strict=False):
+        starts = np.add.outer(starts, np.arange(size) * stride).ravel()
+    return cast(list[int], starts.tolist())
 
 
 def bytes_of(array: Array) -> memoryview:

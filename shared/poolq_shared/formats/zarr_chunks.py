@@ -19,7 +19,7 @@ from poolq_shared.arrays.boxes import Box, Shape, cells, overlap, shape_of, slic
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.host import threads
-from poolq_shared.host.cores import usable_cores
+from poolq_shared.host.cores import own_cores
 from poolq_shared.storage.interface import Bytes, Range, Tree
 
 ABSENT = 2**64 - 1  # A shard's offset for a chunk that it leaves out.
@@ -83,7 +83,7 @@ class Chunks:
 
         # Many threads may wait for a store, but few decode, each into memory that is in cache.
         scratches: queue.SimpleQueue[Array] = queue.SimpleQueue()
-        for _ in range(max(1, min(self.threads, usable_cores()))):
+        for _ in range(max(1, min(self.threads, own_cores()))):
             scratches.put(np.empty(math.prod(self.chunks) * out.itemsize, np.uint8))
 
         def read_chunk(place: tuple[Box, str, tuple[int, int] | None]) -> None:

@@ -16,10 +16,10 @@ import numpy as np
 
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Box, cells, overlap, slices
-from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.dtypes import Array, contiguous
 from poolq_shared.formats.zarr_chunks import ABSENT, CHECKSUM_BYTES, Chunks
 from poolq_shared.host import threads
-from poolq_shared.host.cores import usable_cores
+from poolq_shared.host.cores import own_cores
 from poolq_shared.storage.interface import Bytes
 
 _SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2, -1: 1}
@@ -75,9 +75,7 @@ class ChunkWriter:
         most = max(1, _BATCH_BYTES // (math.prod(own.chunks) * array.itemsize))
         while some := list(itertools.islice(rest, most)):
             values = [array[slices(overlap(cell, box), box)] for _, cell in some]
-            encoded = threads.gather(
-                self._encode_for_shard, values, min(own.threads, usable_cores())
-            )
+            encoded = threads.gather(self._encode_for_shard, values, min(own.threads, own_cores()))
             full = [
                 file
                 for (at, _), data in zip(some, encoded, strict=True)
@@ -142,7 +140,7 @@ class ChunkWriter:
         own = self._array
         dtype, name, settings, checksum, _ = own.encoding
         if values.shape == own.chunks:
-            chunk = np.ascontiguousarray(values, dtype)
+            chunk = contiguous(values.astype(dtype, copy=False))
         else:
             chunk = np.full(own.chunks, own.fill, dtype)
             chunk[slices(boxes.whole(values.shape))] = values

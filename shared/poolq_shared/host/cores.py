@@ -3,8 +3,9 @@
 import os
 import platform
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,24 @@ def usable_cores() -> int:
     """The cores of its affinity mask, within its container's quota."""
     cores = len(os.sched_getaffinity(0))
     return min(cores, cpu_quota() or cores)
+
+
+_share = ContextVar("share", default=0)
+
+
+def own_cores() -> int:
+    """How many threads should decode or encode for this one."""
+    return _share.get() or usable_cores()
+
+
+@contextmanager
+def with_cores(count: int) -> Iterator[None]:
+    """For work that has neighbours on the other cores. 0 is all of them."""
+    token = _share.set(count)
+    try:
+        yield
+    finally:
+        _share.reset(token)
 
 
 @cache

@@ -10,7 +10,7 @@ from poolq_shared.arrays.dtypes import DTYPES
 from poolq_shared.formats import slice_volume
 from poolq_shared.formats.interface import Source
 from poolq_shared.host import threads
-from poolq_shared.host.cores import usable_cores
+from poolq_shared.host.cores import own_cores
 from poolq_shared.jobs.runners import Runners
 from poolq_shared.outputs.target import stored_path
 from poolq_shared.storage import check_unchanged, real_of, remote_store, store_of
@@ -84,7 +84,7 @@ def open_image(image: Image | None, open_part: OpenPart) -> AbstractContextManag
         return open_part(
             image.parts[0] if image and image.parts else None, image.key if image else ""
         )
-    at_once = max(usable_cores(), store_of(locate(image.parts[0].name)).threads)
+    at_once = max(own_cores(), store_of(locate(image.parts[0].name)).threads)
     parts = image.parts
     return nullcontext(
         slice_volume.joined(

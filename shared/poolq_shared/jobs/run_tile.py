@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Box
-from poolq_shared.arrays.dtypes import Array
+from poolq_shared.arrays.dtypes import Array, contiguous
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.pooling.plan import Plan
 from poolq_shared.profile import Stage, Stopwatch, totals
@@ -84,7 +84,7 @@ def _copy(
         steps = output.grid.block if in_blocks or not tile.deeper else None
         for block in boxes.cut(tile.box, steps or boxes.shape_of(tile.box)):
             watch, span = Stopwatch(), needed(plans, block)[0]
-            x = source.read(span).astype(plans[0].problem.dtype, copy=False)
+            x = contiguous(source.read(span).astype(plans[0].problem.dtype, copy=False))
             stages.append(watch.stage("load", "file"))
             below = _below(plans, replace(tile, box=block)) if tile.deeper else None
             if below and 0 not in boxes.shape_of(below.box):

@@ -2,6 +2,7 @@
 
 import glob
 import io
+import itertools
 import os
 import select
 import stat
@@ -13,7 +14,7 @@ from typing import BinaryIO, cast
 
 from poolq_shared.errors import NetworkNotRead, OutOfBounds
 from poolq_shared.host import threads
-from poolq_shared.host.cores import usable_cores
+from poolq_shared.host.cores import own_cores
 from poolq_shared.storage.interface import Bytes, Names, Range, Tree, Version, changed
 from poolq_shared.storage.locations import is_allowed
 from poolq_shared.storage.paths import open_without_waiting, real_path, sync, write_whole
@@ -80,10 +81,11 @@ class FileTree(Tree):
         self, root: Path, within: Sequence[str] | None = None, version: Version | None = None
     ) -> None:
         self.root, self._within, self._version = root.absolute(), within, version
-        self.threads = usable_cores()
+        self.threads = own_cores()
         self._trusted: set[tuple[int, int, int]] = set()
         self._listed: dict[str, str] = {}
-        self._unsynced: set[Path] = set()
+        self._unsynced: set[str] = set()
+        self._made: dict[str, str] = {}
 
     def locate(self, key: str) -> Path:
         path = cast(Path, super().locate(key))
@@ -119,16 +121,29 @@ class FileTree(Tree):
         )
 
     def write(self, key: str, data: Bytes) -> None:
-        path = self.locate(key)
-        if path.parent not in self._unsynced:
-            for parent in reversed(Path(key).parents[:-1]):
-                (self.root / parent).mkdir(exist_ok=True)  # Never the root, if that has gone.
-            self._unsynced.update(self.root / parent for parent in Path(key).parents)
-        write_whole(path, data)
+        """A new file is written in place, since its tile is not done before it is."""
+        above, _, name = key.rpartition("/")
+        if (folder := self._made.get(above)) is None or name in ("", ".."):
+            self.locate(key)
+            folder = str(self.locate(above))
+            for part in itertools.accumulate(above.split("/") if above else (), os.path.join):
+                (self.root / part).mkdir(exist_ok=True)  # Never the root, if that has gone.
+                self._unsynced.add(str(self.root / part))
+            self._unsynced.add(str(self.root))
+            self._made[above] = folder
+        path = f"{folder}/{name}"
+        try:
+            with open(path, "xb") as file:
+                file.write(data)
+                file.flush()
+                # This starts writing it to the disk, which leaves its sync little to wait for.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        except FileExistsError:
+            write_whole(Path(path), data)
         self._unsynced.add(path)
 
     def flush(self) -> None:
-        paths, self._unsynced = self._unsynced, set()
+        paths, self._unsynced, self._made = self._unsynced, set(), {}
         threads.each(sync, paths, SYNC_THREADS)
 
     def _check_root(self) -> None:

@@ -122,7 +122,11 @@ def _grids(levels: tuple[Level, ...], reading: Reading) -> tuple[int, Grid]:
             break
         best = deeper
     tile = _grown(best.tile, shape, budget)
-    block = _grown(_aligned(best.block, source, tile, block_limit, most), tile, budget)
+    block = _grown(
+        _aligned(best.block, source, tile, block_limit, most),
+        tile,
+        budget,
+    )
     return best.depth, Grid(tile, levels[0].chunking.chunks, None, levels[0].chunking.shards, block)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from poolq_shared import formats
 from poolq_shared.errors import NetworkNotRead, error_for
 from poolq_shared.host import threads
 from poolq_shared.jobs.run_tile import run_rounds
@@ -32,7 +33,7 @@ from poolq_worker.run.work import Work
 
 # Tiles that are recorded in one round. Cancelling the job cancels them all in one script.
 _MOST_TILES = 2048
-_MOST_PACKED = 32
+_MOST_PACKED, _MOST_PACKED_ON_DISK = 32, 8
 _FULL_PAUSE = 0.2
 _READ_FILE = Stage("load", exec_type="file")
 
@@ -138,9 +139,10 @@ def _hand_out(
 
 
 def _pack_size(work: Work, spec: JobSpec, tiles: int) -> int:
-    """Tiles that wait for a store go several to a request, so that a slot overlaps their waits."""
-    if not is_remote(spec):
+    """Tiles that wait for a store, or for many syncs, share a request, which overlaps them."""
+    assert spec.target is not None
+    if not is_remote(spec) and not formats.is_zarr(spec.target.staged.file):
         return 1
     slots = sum(worker.slots for worker in live_workers(work.server)) or 1
-    waves = -(-tiles // (slots * _MOST_PACKED))
+    waves = -(-tiles // (slots * (_MOST_PACKED if is_remote(spec) else _MOST_PACKED_ON_DISK)))
     return -(-tiles // (slots * waves))

@@ -1,13 +1,16 @@
 """Runs one tile of a job, or a whole job that this worker has to cut for itself."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 
+from poolq_shared.arrays import boxes
 from poolq_shared.arrays.dtypes import DTYPES
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.host import threads
+from poolq_shared.host.cores import with_cores
 from poolq_shared.host.memory import LEAST_MEMORY
 from poolq_shared.jobs.input_files import open_image
 from poolq_shared.jobs.run_tile import run_tile
@@ -31,7 +34,7 @@ from poolq_worker.run.files import check_target, of_part, open_input
 from poolq_worker.run.work import Work
 
 # Enough for one to be pooled while the others read and write.
-_TILES_AT_ONCE = 4
+_REMOTE_TILES_AT_ONCE, _LOCAL_TILES_AT_ONCE = 4, 2
 
 
 def exceeds_memory(work: Work, spec: JobSpec) -> bool:
@@ -51,13 +54,24 @@ def is_remote(spec: JobSpec) -> bool:
 def run_all_in_tiles(
     work: Work, jobs: Sequence[tuple[JobSpec, Inputs]], load: Stage
 ) -> list[Finished]:
-    """Tiles that wait for a store run a few at once, and take turns at the engine."""
+    """Tiles that wait for a store or a disk run a few at once, and take turns at the engine."""
     find = cache(DiskAssembly.find)
     count, spec = 1, jobs[0][0] if jobs else None
-    if spec is not None and spec.tile is not None and is_remote(spec):
-        count = min(_TILES_AT_ONCE, max(1, work.memory // (4 * TILE_BYTES)))
+    if spec is not None and spec.tile is not None and len(jobs) > 1:
+        most = _REMOTE_TILES_AT_ONCE if is_remote(spec) else _LOCAL_TILES_AT_ONCE
+        size = (
+            math.prod(boxes.shape_of(spec.tile.box)) * DTYPES[spec.x.dtype].itemsize
+            if spec.x
+            else 0
+        )
+        count = min(most, max(1, work.memory // (4 * max(size, TILE_BYTES))))
         work = work._replace(memory=work.memory // count, turn=threading.Lock())
-    return threads.gather(lambda job: run_in_tiles(work, *job, load, find), jobs, count)
+
+    def run(job: tuple[JobSpec, Inputs]) -> Finished:
+        with with_cores(work.tuning.threads if len(jobs) > 1 else 0):
+            return run_in_tiles(work, *job, load, find)
+
+    return threads.gather(run, jobs, count)
 
 
 def run_in_tiles(
