@@ -1,4 +1,4 @@
-"""Makes a volume from cell.png, and pools it into an OME-Zarr pyramid.
+"""Makes a folder of TIFF slices from cell.png, and turns them into an OME-Zarr pyramid.
 
 python examples/pyramid.py FOLDER
 """
@@ -8,37 +8,38 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import tifffile
 import zarr
 from PIL import Image
 
 import poolq
 
-DEPTH, LEVELS = 21, 3
+DEPTH = 21
+OPTIONS = poolq.VolumeOptions(as_volume=True, voxel_size=(0.4, 0.1, 0.1), unit="um")
+FLAGS = "--as-volume --voxel-size 0.4,0.1,0.1 --unit um --levels auto"
 
 
-def make_volume(path: Path) -> None:
+def make_slices(folder: Path) -> None:
     """A stand-in for a microscope's stack: the cell fades away from the middle plane."""
     cell = np.asarray(Image.open(Path(__file__).with_name("cell.png")))
-    brightness = 256 * np.exp(-(np.linspace(-2, 2, DEPTH) ** 2))
-    volume = (brightness[:, None, None] * cell).astype(np.uint16)
-    zarr.create_array(path, data=volume, chunks=(8, 256, 256), dimension_names=("z", "y", "x"))
+    folder.mkdir(parents=True)
+    for z, brightness in enumerate(256 * np.exp(-(np.linspace(-2, 2, DEPTH) ** 2))):
+        tifffile.imwrite(folder / f"z{z}.tif", (brightness * cell).astype(np.uint16))
 
 
 def main(folder: Path) -> None:
-    source, out = folder / "cell.zarr", folder / "cell.ome.zarr"
-    if not source.exists():
-        make_volume(source)
+    slices, out = folder / "slices", folder / "cell.ome.zarr"
+    if not slices.exists():
+        make_slices(slices)
 
     with poolq.local("CPU") as client:
-        mean = poolq.Pooling("average", kernel=(2, 2, 2))
-        client.submit(source, mean, out=out, levels=LEVELS).result()
+        client.submit(slices, out=out, levels="auto", options=OPTIONS).result()
 
     print(f"Wrote {out}")
-    for level in range(LEVELS + 1):
-        print(f"  level {level}: {zarr.open_array(out / str(level), mode='r').shape}")
-    files = shlex.join([str(source), "-o", str(out)])
+    for name, level in sorted(zarr.open_group(out, mode="r").arrays()):
+        print(f"  level {name}: {level.shape}")
     print("The same in one command:")
-    print(f"  poolq run {files} --mode average --kernel 2,2,2 --levels {LEVELS}")
+    print(f"  poolq run {shlex.join([str(slices), '-o', str(out)])} {FLAGS}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import sys
 
 import h5py
 import numpy as np
+import tifffile
 import zarr
 from PIL import Image
 
@@ -23,20 +24,23 @@ def run_example(name, folder):
     return arguments
 
 
-def halve(x):
-    padded = np.pad(x.astype(float), [(0, size % 2) for size in x.shape], constant_values=np.nan)
-    windows = padded.reshape([n for size in padded.shape for n in (size // 2, 2)])
+def shrink(x, kernel):
+    pads = [(0, -size % k) for size, k in zip(x.shape, kernel, strict=True)]
+    padded = np.pad(x.astype(float), pads, constant_values=np.nan)
+    windows = padded.reshape(
+        [n for size, k in zip(padded.shape, kernel, strict=True) for n in (size // k, k)]
+    )
     return np.rint(np.nanmean(windows, axis=(1, 3, 5))).astype(x.dtype)
 
 
-def test_the_pyramid_example_halves_the_cell_three_times(tmp_path):
+def test_the_pyramid_example_turns_slices_into_ome_zarr(tmp_path):
     folder = tmp_path / "my results"
     arguments = run_example("pyramid.py", folder)
-    levels = [zarr.open_array(folder / "cell.zarr", mode="r")[:]]
+    levels = [np.stack([tifffile.imread(folder / f"slices/z{z}.tif") for z in range(21)])]
     assert np.array_equal(levels[0][10] / 256, Image.open(ROOT / "examples/cell.png"))
-    for _ in range(3):
-        levels.append(halve(levels[-1]))
-    assert levels[-1].shape == (3, 83, 69)
+    for kernel in [(1, 2, 2), (1, 2, 2), (2, 2, 2)]:
+        levels.append(shrink(levels[-1], kernel))
+    assert levels[-1].shape == (11, 83, 69)
 
     def check():
         pyramid = zarr.open_group(folder / "cell.ome.zarr", mode="r", zarr_format=3)
