@@ -176,7 +176,7 @@ def test_detach_is_refused_for_a_batch_that_does_not_fit(make_fleet, tmp_path):
 
 def test_detach_is_refused_for_a_pyramid_that_must_be_streamed(small, tmp_path):
     np.save(tmp_path / "x.npy", plain(0, (900, 900)))
-    flags = ("-o", tmp_path / "y.ome.zarr", *MAX2_FLAGS, "--levels=2", "--detach")
+    flags = ("-o", tmp_path / "y.ome.zarr", *MAX2_FLAGS, "--levels=5", "--detach")
     with pytest.raises(click.UsageError, match="streamed in turn"):
         command(small, "submit", tmp_path / "x.npy", *flags)
 

@@ -58,15 +58,14 @@ def test_a_pyramid_goes_from_bucket_to_bucket_through_a_kill(fleet, bucket, tmp_
     zarr.create_array(tmp_path / "brain.zarr", data=VOLUME, chunks=(16, 128, 128))
     command = ("submit", upload(bucket, tmp_path / "brain.zarr"), "-o", bucket / "brain.ome.zarr")
     command += ("--mode", "average", "--kernel", "2,2,2", "--levels", "5", "--redis", fleet.url)
-    killed(
-        fleet,
-        bucket,
-        tmp_path,
-        command,
-        lambda: sum("/done-" in n for n in bucket.names(".poolq/")) > 2,
-    )
+
+    def finished_tiles():
+        """A tile marks its first level, and at the end its last."""
+        return {n for n in bucket.names(".poolq/") if "/done-" in n and "/done-0/" not in n}
+
+    killed(fleet, bucket, tmp_path, command, finished_tiles)
     assert not [name for name in bucket.names("brain.ome.zarr/") if name.endswith("zarr.json")]
-    marked = {name for name in bucket.names(".poolq/") if "/done-" in name}
+    marked = finished_tiles()
 
     done = cli(*command)
     assert done.stdout == f"Wrote {bucket / 'brain.ome.zarr'}\n", done.stderr

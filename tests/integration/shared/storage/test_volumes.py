@@ -144,15 +144,16 @@ def test_overlapping_windows_get_their_halos(lab, place):
 
 
 def test_a_worker_reads_the_input_once_and_goes_on_without_its_producer(fleet, bucket):
-    fleet.start("--nireq", 1, "--memory", "8MB", "--allow", "s3://lab")
-    bucket.put("x.npy", npy(x := noise((64, 256, 256))))
+    fleet.start("--nireq", 1, "--memory", "32MB", "--allow", "s3://lab")
+    # Large enough that the store's headers and listings, which count too, are a small share.
+    bucket.put("x.npy", npy(x := noise((128, 256, 512))))
     batch = submit(
         fleet,
         bucket / "x.npy",
         "-o",
         bucket / "y.zarr",
         "--levels=4",
-        "--chunks=16,16,64",
+        "--chunks=32,32,64",
         "--detach",
     )
     fleet.client.batch(batch.strip()).results(60)

@@ -21,6 +21,7 @@ from poolq_shared.jobs import run_tile
 from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
+from poolq_shared.wire.messages import decode_report
 from tests.marks import BUG, FAULTY, MAX2, OUT_OF_MEMORY_ABOVE, SLEEP, SMALL, max2, plain
 from tests.processes import POOLQ, Fleet, cli, wait_until
 
@@ -29,12 +30,13 @@ HALVE = Pooling("average", (2, 2, 2), ceil_mode=True)
 
 
 def tiles_run(fleet):
-    """The workers of all the tiles that have ended OK since the last call."""
+    """The worker of each tile that has ended since the last call."""
     workers, raw = [], fleet.redis.raw
     for key in fleet.redis.keys("poolq:batch:*:outcomes"):
         entries = [fields for _, fields in raw.xrange(key)]
-        if len(entries) > 1:
-            workers += [fields[b"worker"] for fields in entries]
+        ran = [each[b"worker"] for each in entries for _ in decode_report(each[b"report"]).results]
+        if len(ran) > 1:
+            workers += ran
             raw.delete(key)
     return workers
 
