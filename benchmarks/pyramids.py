@@ -169,9 +169,8 @@ def memory(folder: Path, scale: float) -> None:
                         lambda job=job: job().result(),
                     )
                     first, second = (peers.open_zarr(own / f"out.ome.zarr/{n}") for n in (1, 2))
-                    check(
-                        "poolq", second[-32:].read().result(), halved(first[-64:].read().result())
-                    )
+                    found, above = second[depth // 4 - 32 :], first[depth // 2 - 64 :]
+                    check("poolq", found.read().result(), halved(above.read().result()))
                 peak = max(peaks.values()) / 2**20
                 verdict = (
                     f"under {MEMORY_TARGET_MIB}: {'met' if peak < MEMORY_TARGET_MIB else 'MISSED'}"
