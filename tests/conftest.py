@@ -133,3 +133,9 @@ def bucket(s3_server, s3_proxy, monkeypatch):
     s3_proxy.bytes_down = 0
     yield s3.Folder(s3_server, s3_proxy)
     s3_proxy.rule, s3_proxy.delay = lambda method, path: None, 0
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -41,3 +41,7 @@ SILENT_SECONDS = 60
 # Chunks of fewer elements than this are tiny. A file may state that many, or one for each byte.
 TINY_CHUNK = 1024
 MAX_TINY_CHUNKS = 100_000
+
+
+# An input's attributes, or its colour profile. Larger ones are not carried to the output.
+MAX_METADATA_BYTES = 2**19

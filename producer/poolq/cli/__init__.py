@@ -2,6 +2,8 @@
 
 import io
 import sys
+import warnings
+from functools import cache
 from typing import Any
 
 import click
@@ -38,9 +40,15 @@ def poolq() -> None:
     """
 
 
+@cache
+def _warn_once(text: str) -> None:
+    say(f"Warning: {text}.")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Its locale may lack a name's letters.
+    warnings.showwarning = lambda message, *_, **__: _warn_once(str(message))
     try:
         code = poolq.main(prog_name="poolq", standalone_mode=False)
     except click.ClickException as error:

@@ -86,7 +86,17 @@ pooling_options = together(
     click.option("--layout", help="A letter for each axis; D, H, W or Z, Y, X are pooled."),
     click.option("--p", type=float, help="The exponent of lp (default 2) and gem (3)."),
     click.option("--skip-nan", is_flag=True, help="Leave NaN out."),
-    click.option("--nodata", type=_number, metavar="NUMBER", help="Leave this value out."),
+    click.option(
+        "--nodata",
+        type=_number,
+        metavar="NUMBER",
+        help="Leave this value out. Default: the file's.",
+    ),
+    click.option(
+        "--alpha-channel/--no-alpha-channel",
+        default=None,
+        help="Whether the last channel is opacity. Default: as the file says.",
+    ),
     click.option("--save-index", is_flag=True, help="Write where each max or min lay, to .npz."),
     click.option("--index-type", help=f"{', '.join(INDEX_TYPES)} (default)."),
     click.option("--index-mode", help="image (default), mask or tensor."),
@@ -205,7 +215,9 @@ def note_repeats(command: click.Command, words: list[str]) -> None:
     single = [flag for flag in flags if not flag.is_flag and not flag.multiple]
     copies: list[click.Parameter] = [
         click.Option(
-            [*flag.opts, str(flag.name)], is_flag=flag.is_flag or None, multiple=not flag.is_flag
+            [*flag.opts, *flag.secondary_opts, str(flag.name)],
+            is_flag=flag.is_flag or None,
+            multiple=not flag.is_flag,
         )
         for flag in flags
     ]

@@ -14,7 +14,7 @@ from poolq_shared.errors import OutOfBounds
 from poolq_shared.host import shared_memory
 from poolq_shared.ledger.recording import NewRequest
 from poolq_shared.ledger.stores import CHUNK, Field, to_fields
-from poolq_shared.limits import MAX_BATCH_JOBS
+from poolq_shared.limits import MAX_BATCH_JOBS, MAX_METADATA_BYTES
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.wire.messages import JobSpec, Result, encode
 
@@ -45,11 +45,14 @@ class PackCounter:
         self.jobs = self._bytes = 0
         self._limit = min(max(self._expected, self.total) // self._shares, self._most)
 
-    def add(self, config: ModelConfig, sent: int, returned: int, read: int) -> bool:
+    def add(
+        self, config: ModelConfig, sent: int, returned: int, read: int, described: int = 0
+    ) -> bool:
         """Counts a job by its bytes, and says whether the request must go now."""
         self.total += 1
         self.jobs += 1
         self._bytes += sent + returned + read * _PACK_BYTES // _PACK_READ_BYTES
+        self._bytes += described * _PACK_BYTES // MAX_METADATA_BYTES
         # An array beyond one chunk is not copied, so it must go before the caller can change it.
         alone = sent > CHUNK or config.performance == "latency"
         return alone or self.jobs >= self._limit or self._bytes >= _PACK_BYTES
@@ -126,7 +129,11 @@ class Packer:
         if spec.target is not None and not by_worker:
             self._writes_files = True
         read = (spec.x.nbytes if spec.x else spec.stamp[0]) if spec.stamp else 0
-        if self._counter.add(config, sent, output_bytes, read) or spec.tiling is not None:
+        described = len(encode(spec.target.metadata)) if spec.target else 0
+        if (
+            self._counter.add(config, sent, output_bytes, read, described)
+            or spec.tiling is not None
+        ):
             self.record(block=block)
 
     def flush(self) -> None:

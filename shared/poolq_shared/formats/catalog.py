@@ -18,7 +18,7 @@ class Format(NamedTuple):
     title: str
     suffixes: str  # With spaces between them.
     signature: bytes = b""  # A pattern for its first bytes. A format that is a folder has none.
-    offsets: tuple[int, ...] = (0,)  # Where else the signature may lie.
+    offsets: tuple[int, ...] = (0,)  # Where the signature may lie.
     picture: bool = False  # It holds one image of 8 or 16 bits.
     codecs: str = ""  # Those that may be asked for, with spaces between them.
 
@@ -47,13 +47,13 @@ FORMATS = (
         rb"II[*+]\0|MM\0[*+]",
         codecs="zstd gzip none",
     ),
-    # It may follow a preamble, as it does in MATLAB's files.
+    # It may follow a user block, as it does in MATLAB's files.
     Format(
         "hdf5",
         "HDF5",
         ".h5 .hdf5",
         rb"\x89HDF\r\n\x1a\n",
-        (0, 512, 1024, 2048, 4096),
+        (0, *(512 << n for n in range(40))),
         codecs="gzip none",
     ),
     ZARR,
@@ -97,7 +97,9 @@ def format_of(file: BinaryIO) -> Format:
         for each in files:
             for offset in each.offsets:
                 file.seek(start + offset)
-                if re.match(each.signature, file.read(_SIGNATURE_BYTES), re.DOTALL):
+                if not (found := file.read(_SIGNATURE_BYTES)):
+                    break
+                if re.match(each.signature, found, re.DOTALL):
                     return each
         file.seek(start)
         *titles, last = (each.title for each in files)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from poolq_shared.formats import ome
 from poolq_shared.formats.chunking import Chunking
 from poolq_shared.formats.interface import ArraySpec, Source
+from poolq_shared.formats.metadata import Json
 from poolq_shared.pooling.plan import Plan
 from poolq_shared.storage.interface import Tree
 
@@ -15,11 +16,11 @@ class DatasetImage(NamedTuple):
     """One entry of a group's `multiscales`."""
 
     group: str
-    entry: ome.Json
+    entry: Json
     paths: list[str]  # Of its levels within the group, finest first.
     source: Source  # Its finest level.
     chunking: Chunking  # Of that level, as it is stored.
-    attributes: ome.Json  # Of that level.
+    attributes: Json  # Of that level.
     is_label: bool
 
     @property

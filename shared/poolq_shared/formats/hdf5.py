@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,7 +13,7 @@ from poolq_shared.arrays.boxes import Box, Shape, cells, count, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import Unsupported
-from poolq_shared.formats import raw
+from poolq_shared.formats import hdf5_attributes, raw
 from poolq_shared.formats.interface import (
     ARRAY_NAMES,
     ReadOptions,
@@ -24,7 +24,7 @@ from poolq_shared.formats.interface import (
     refuse_bfloat16,
     require_fit,
 )
-from poolq_shared.formats.metadata import Metadata
+from poolq_shared.formats.metadata import Kind, Metadata
 from poolq_shared.storage.remote import prefetch
 
 _MAX_SOFT_LINKS = 16  # HDF5's own limit, which ends a loop.
@@ -35,7 +35,11 @@ def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     options.on_close(root.close)
     dataset = _follow(root, options.key) if options.key else None
     if not isinstance(dataset, h5py.Dataset):
-        dataset = root[choose_key(options.key, _names(root))]
+        dataset = root[choose_key(options.key, _names(root, every=options.key is not None))]
+    return hdf5_attributes.described(_as_stored(file, dataset), dataset)
+
+
+def _as_stored(file: BinaryIO, dataset: Any) -> Source:
     if dataset.external or dataset.is_virtual:
         raise _elsewhere(dataset.name)
     shape, dtype = dataset.shape, dataset.dtype
@@ -64,6 +68,7 @@ def open_source(file: BinaryIO, options: ReadOptions) -> Source:
 
     if dataset.chunks is None:
         return Source(shape, dtype, read)
+    _load_filters(dataset)
     chunks, size = fitted(dataset.chunks, shape), math.prod(dataset.chunks) * dtype.itemsize
     require_fit(dataset.id.get_storage_size(), size, count(shape, chunks) or 1)
     return Source(
@@ -79,6 +84,10 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
     refuse_bfloat16(suffix, dtypes[0])
 
 
+def keeps(dtype: DType, shape: Shape, metadata: Metadata) -> Collection[Kind]:
+    return set(Kind)
+
+
 def write(
     path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata, options: VolumeOptions
 ) -> None:
@@ -92,6 +101,7 @@ def write(
             )
             for box in raw.slabs(array.shape, array.itemsize, dataset.chunks):
                 dataset[slices(box)] = array[slices(box)]
+        hdf5_attributes.describe(root, root[ARRAY_NAMES[0]], metadata)
 
 
 def _follow(root: Any, key: str) -> Any:
@@ -114,13 +124,35 @@ def _follow(root: Any, key: str) -> Any:
     return item
 
 
-def _names(root: Any) -> list[str]:
-    names: list[str] = []
+def _names(root: Any, *, every: bool) -> list[str]:
+    """Unless `every` one is wanted, the coordinates and scalars beside one array are left out."""
+    found: dict[str, Any] = {}
     # This follows no link, so no other file is opened.
     root.visititems(
-        lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None
+        lambda name, item: found.update({name: item}) if isinstance(item, h5py.Dataset) else None
     )
-    return names
+    if every or len(found) < 2:
+        return list(found)
+    bounds = [item.attrs.get("bounds") for item in found.values() if item.is_scale]
+    arrays = [
+        name
+        for name, item in found.items()
+        if item.shape and not item.is_scale and name not in bounds and name.encode() not in bounds
+    ]
+    return arrays if len(arrays) == 1 else list(found)
+
+
+def _load_filters(dataset: Any) -> None:
+    settings = dataset.id.get_create_plist()
+    for code, _, _, name in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            import hdf5plugin  # noqa: F401  Importing it registers Blosc, zstd, LZ4 and others.
+        if not h5py.h5z.filter_avail(code):
+            raise Unsupported(
+                f"{dataset.name} is compressed with the HDF5 filter {code} "
+                f"({name.decode(errors='replace'):.40}), which is not installed; set "
+                "HDF5_PLUGIN_PATH to its folder, or save it with gzip"
+            )
 
 
 def _plain_offset(dataset: Any) -> int | None:

@@ -12,7 +12,7 @@ from poolq_shared.arrays.boxes import Box, Shape, cut, shape_of, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import NetworkNotRead, NotFound, ParameterMismatch, Unsupported
-from poolq_shared.formats.metadata import Metadata
+from poolq_shared.formats.metadata import Kind, Metadata
 from poolq_shared.storage.interface import Tree
 
 # What an output and its indices are called, in a file that holds several arrays.
@@ -61,6 +61,8 @@ class ReadOptions(NamedTuple):
     key: str | None
     labels: bool  # Whether a palette's numbers are wanted, and not its colours.
     on_close: Callable[[Callable[[], object]], None]  # Takes what to call before the file closes.
+    # For requests of format 1, which were planned for a picture's numbers as they are stored.
+    is_literal: bool = False
 
 
 class Codec(Protocol):
@@ -71,6 +73,9 @@ class Codec(Protocol):
 
     def check(self, suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
         """Raises unless a file can hold arrays of this shape and these types unchanged."""
+
+    def keeps(self, dtype: DType, shape: Shape, metadata: Metadata) -> Collection[Kind]:
+        """The kinds of meaning that it would write of this array."""
 
     def write(
         self,

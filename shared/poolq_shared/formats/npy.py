@@ -4,7 +4,7 @@ import functools
 import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from stat import S_ISREG
 from typing import IO, BinaryIO, NamedTuple
@@ -25,7 +25,7 @@ from poolq_shared.formats.interface import (
     refuse_bfloat16,
     require_bytes,
 )
-from poolq_shared.formats.metadata import Metadata
+from poolq_shared.formats.metadata import Kind, Metadata
 
 # NumPy's own limit, checked here before that much is read.
 _MAX_HEADER_BYTES = 10_000
@@ -67,6 +67,10 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
     if len(dtypes) > 1:
         raise Unsupported("a .npy file holds one array; write the output and its indices to .npz")
     refuse_bfloat16(suffix, dtypes[0])
+
+
+def keeps(dtype: DType, shape: Shape, metadata: Metadata) -> Collection[Kind]:
+    return ()
 
 
 def write(

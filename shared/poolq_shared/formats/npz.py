@@ -6,7 +6,7 @@ import shutil
 import struct
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import IO, BinaryIO
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
@@ -25,7 +25,7 @@ from poolq_shared.formats.interface import (
     refuse_bfloat16,
     require_bytes,
 )
-from poolq_shared.formats.metadata import Metadata
+from poolq_shared.formats.metadata import Kind, Metadata
 
 # A member's local header, which ends with the lengths of the two fields that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -53,6 +53,10 @@ def open_source(file: BinaryIO, options: ReadOptions) -> Source:
 
 def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata) -> None:
     refuse_bfloat16(suffix, dtypes[0])
+
+
+def keeps(dtype: DType, shape: Shape, metadata: Metadata) -> Collection[Kind]:
+    return ()
 
 
 def write(

@@ -6,11 +6,20 @@ from typing import Any, NamedTuple, cast
 from msgspec.structs import replace
 
 from poolq_shared import VERSION
+from poolq_shared.arrays.units import RARE, in_unit
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats.metadata import KINDS, SPATIAL, AxisScale, Metadata, in_zyx, layout_of
+from poolq_shared.formats.metadata import (
+    KINDS,
+    SPATIAL,
+    AxisScale,
+    Json,
+    Metadata,
+    as_json,
+    in_zyx,
+    layout_of,
+)
+from poolq_shared.formats.omero import with_omero
 from poolq_shared.pooling.plan import Plan
-
-Json = dict[str, Any]
 
 _VERSIONS = ("0.1", "0.2", "0.3", "0.4", "0.5")
 # Before 0.5, each of these stated the version for itself.
@@ -96,6 +105,17 @@ def levels(image: Json, *, placed: bool = True) -> dict[str, Metadata]:
         raise NetworkNotRead(f"its OME-Zarr metadata is damaged: {error!r}") from error
 
 
+def described_levels(group: Attributes, image: Json) -> dict[str, Metadata]:
+    """The `levels`, with all that their group says of them."""
+    name = str(image.get("name") or "").removeprefix("/")
+    fields = {"name": "" if name == "image" else name, "group_attributes": as_json(group.others)}
+    omero = group.ome.get("omero")
+    return {
+        path: with_omero(replace(own, **fields), omero if isinstance(omero, dict) else {})
+        for path, own in levels(image).items()
+    }
+
+
 def _axes_of(image: Json) -> list[Json]:
     """Before 0.4 an axis was only a name, and before 0.3 there were always five."""
     return [
@@ -106,7 +126,7 @@ def _axes_of(image: Json) -> list[Json]:
 def arrange(rank: int, metadata: Metadata) -> dict[int, AxisScale]:
     """An array's axes by position, in the order that OME-Zarr stores them, with names and kinds."""
     letters = in_zyx(metadata.layout, rank)
-    scales = metadata.scales or (AxisScale(),) * rank
+    scales = [_in_a_known_unit(own) for own in metadata.scales or (AxisScale(),) * rank]
     places = [_place_of(letter, own) for letter, own in zip(letters, scales, strict=True)]
     for axis, own in enumerate(scales):
         if not places[axis]:
@@ -170,6 +190,12 @@ def method_of(plans: Sequence[Plan]) -> Json:
         "kwargs": {"poolings": [repr(plan.pooling) for plan in plans]},
     }
     return {"type": mode, "metadata": metadata}
+
+
+def _in_a_known_unit(own: AxisScale) -> AxisScale:
+    new = "meter" if own.unit in RARE else "second" if own.unit == "decasecond" else own.unit
+    scale, offset = (in_unit(each, own.unit, new) for each in (own.scale, own.offset))
+    return replace(own, unit=new, scale=scale, offset=offset)
 
 
 def _place_of(letter: str, own: AxisScale) -> str:

@@ -16,6 +16,7 @@ from poolq_shared.errors import (
     NotFound,
     ParameterMismatch,
     PoolqError,
+    Unsupported,
 )
 from poolq_shared.formats import catalog, npy
 from poolq_shared.formats.dataset import Dataset
@@ -37,6 +38,7 @@ def open_path(
     version: Version | None = None,
     memory: int = sys.maxsize,
     mapped: bool = False,
+    is_literal: bool = False,
 ) -> AbstractContextManager[Source]:
     """Reads the header of a file or a Zarr folder, which must be at `version`.
 
@@ -60,7 +62,7 @@ def open_path(
             options.on_close(stream.close)
         return catalog.format_of(stream).code.open_source(stream, options)
 
-    return _Opened(path, start, key, labels, memory)
+    return _Opened(path, start, key, labels, memory, is_literal)
 
 
 def open_file(
@@ -117,10 +119,11 @@ class _Opened:
         key: str | None,
         labels: bool,
         memory: int,
+        is_literal: bool = False,
     ) -> None:
         self._name, self._start, self._memory = name, start, memory
         self._closers: list[Callable[[], object]] = []
-        self._options = ReadOptions(key, labels, self._closers.append)
+        self._options = ReadOptions(key, labels, self._closers.append, is_literal)
 
     def __enter__(self) -> Source:
         name = self._name
@@ -164,6 +167,8 @@ def named(name: object, error: Exception) -> PoolqError:
         return type(error)(error.message if is_named else f"{name}: {error.message}")
     if isinstance(error, FileNotFoundError):
         return NotFound(f"{name}: there is no such file")
+    if isinstance(error, NotImplementedError):
+        return Unsupported(f"{name}: its encoding is not supported: {error}")
     if isinstance(error, MemoryError):
         return NotAllocated(f"{name}: out of memory: {error}")
     reason = error.strerror if isinstance(error, OSError) and error.strerror else error

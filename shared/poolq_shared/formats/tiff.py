@@ -4,62 +4,88 @@ import json
 import math
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import tifffile
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import NetworkNotRead, Unsupported
-from poolq_shared.formats import tiff_metadata, tiff_pages
+from poolq_shared.formats import tiff_colours, tiff_imagej, tiff_metadata, tiff_pages
 from poolq_shared.formats.chunking import TIFF_TILE
 from poolq_shared.formats.interface import ReadOptions, Source, choose_key, refuse_bfloat16
-from poolq_shared.formats.metadata import UNNAMED, AxisScale, Metadata, in_zyx
+from poolq_shared.formats.metadata import Kind, Metadata
+from poolq_shared.formats.views import upright
 from poolq_shared.host.cores import usable_cores
 
 # These kinds of file may name others as parts of themselves, which could lie outside `--allow`.
 _ONE_FILE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
 # From here on, tags are their vendors' own, and an editor may leave them pointing nowhere.
 _PRIVATE_TAGS = 32768
-_OME_AXES = re.compile("[TCZ]*YXS?")
+_OME_AXES = re.compile("[TCZ]*(YXS?|SYX)")
 _COMPRESSIONS = {"zstd": "zstd", "gzip": "zlib"}
 # Offsets have 32 bits. Tags take room too, and noise grows a little when it is compressed.
 _MOST_CLASSIC_BYTES = 2**32 - 2**26
 
 
 def open_source(file: BinaryIO, options: ReadOptions) -> Source:
-    tiff = tifffile.TiffFile(file, name="input.tif", **_ONE_FILE)
-    options.on_close(tiff.close)
+    tiff = _open(file, options)
     _require_chain(file, tiff)
-    names = [each.name for each in tiff.series]
-    if not names:
+    if not tiff.series:
         raise NetworkNotRead("the file is truncated or damaged: it has no page")
+    _require_stated_pages(tiff)
+    if options.key is None and _is_page_by_page(tiff):
+        tiff = _open(file, options, is_shaped=False, is_imagej=False)
+    series = _chosen(tiff, options.key)
+    page = series.keyframe
+    source, axes = tiff_metadata.described(tiff_pages.open_series(file, series), tiff, series)
+    source = tiff_colours.as_seen(source, axes, page, options)
+    if "YX" not in axes or options.is_literal:
+        return source
+    plane = page.imagelength, page.imagewidth
+    for each in tiff.series if options.key is None else ():
+        if each.keyframe.is_mask and each is not series and each.shape == plane:
+            source = tiff_colours.with_mask(source, axes, tiff_pages.open_series(file, each))
+    # GDAL pays no heed to an orientation.
+    orientation = None if source.metadata.geo else page.tags.valueof("Orientation")
+    return upright(source, orientation, axes.index("YX"))
+
+
+def _open(file: BinaryIO, options: ReadOptions, **kinds: Any) -> Any:
+    file.seek(0)
+    tiff = tifffile.TiffFile(file, name="input.tif", **_ONE_FILE, **kinds)
+    options.on_close(tiff.close)
+    return tiff
+
+
+def _is_page_by_page(tiff: Any) -> bool:
+    """Each call that appends a page describes it as an array of its own."""
+    first = tiff.series[0]
+    if first.kind == "imagej":
+        return len(first) == 1 < len(tiff.pages) and first.size == first.keyframe.size
+    alike = (
+        each.shape == first.keyframe.shape and each.dtype == first.dtype for each in tiff.series
+    )
+    return first.kind == "shaped" and len(tiff.series) > 1 and all(alike)
+
+
+def _chosen(tiff: Any, key: str | None) -> Any:
+    """With no key, masks and thumbnails do not count, nor a slide's pictures of its label."""
+    found = tiff.series
+    names = [each.name for each in found]
     if not all(names) or len(set(names)) < len(names):
         names = [str(number) for number in range(len(names))]
-    # A whole-slide image comes with small pictures of its label and its glass.
-    is_slide = tiff.is_svs or [each.is_pyramidal for each in tiff.series] == [
-        True,
-        *[False] * (len(names) - 1),
-    ]
-    is_plain = len(names) == 1 or (is_slide and options.key is None)
-    series = tiff.series[0 if is_plain else names.index(choose_key(options.key, names))]
-    _require_stated_pages(tiff)
-    source = tiff_pages.open_series(file, series)._replace(
-        metadata=tiff_metadata.metadata_of(tiff, series)
-    )
-    first = series.keyframe
-    if first.photometric != tifffile.PHOTOMETRIC.PALETTE or first.colormap is None:
-        return source
-    colours = tiff_metadata.colours_of(first.colormap)
-    if not options.labels:
-        return _coloured(source, colours)
-    palette = tiff_metadata.palette_of(colours)
-    return source._replace(
-        metadata=Metadata(source.metadata.layout, source.metadata.scales, palette)
+    images = [each for each in found if not (each.keyframe.is_mask or each.keyframe.is_reduced)]
+    is_slide = tiff.is_svs or [each for each in found if each.is_pyramidal] == found[:1]
+    if len(found) == 1 or (key is None and is_slide):
+        return found[0]
+    return (
+        images[0]
+        if key is None and len(images) == 1
+        else found[names.index(choose_key(key, names))]
     )
 
 
@@ -79,32 +105,37 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
         )
 
 
+def keeps(dtype: DType, shape: Shape, metadata: Metadata) -> Collection[Kind]:
+    return set(Kind)
+
+
 def write(
     path: Path, suffix: str, arrays: Sequence[Array], metadata: Metadata, options: VolumeOptions
 ) -> None:
     """Arrays after the first are the levels of a pyramid."""
     array, *levels = arrays
     axes, is_ome = _axes_of(array.shape, array.dtype, metadata), suffix.startswith(".ome")
-    fields = {} if UNNAMED in axes or not metadata.layout else {"axes": axes}
-    if is_ome:
-        fields |= tiff_metadata.ome_fields(axes, metadata)
-    page: dict[str, Any] = {"photometric": "minisblack"}
-    if axes.endswith("YXS"):
-        page["planarconfig"] = "contig"
-        if array.shape[-1] in (3, 4):
-            page["photometric"] = "rgb"
-    elif metadata.palette and array.dtype.name in ("uint8", "uint16"):
-        colormap = tiff_metadata.colormap_of(metadata.palette, 256**array.itemsize)
-        page = {"photometric": "palette", "colormap": colormap}
+    is_big = bool(levels) or array.nbytes > _MOST_CLASSIC_BYTES
+    is_imagej = not (is_ome or is_big) and tiff_imagej.suits(
+        axes, array.shape, array.dtype, metadata
+    )
+    described = (
+        axes,
+        array.shape,
+        array.dtype,
+        metadata,
+        "ome" if is_ome else "imagej" if is_imagej else "shaped",
+    )
+    page = tiff_colours.fields_of(*described)
     codec, level = options.compression or ("none", 0)
     if codec != "none":
         page |= {"compression": _COMPRESSIONS[codec], "compressionargs": {"level": level}}
     if levels:
         page |= {"tile": (TIFF_TILE, TIFF_TILE), "maxworkers": usable_cores(), "buffersize": 2**25}
-    is_big = bool(levels) or array.nbytes > _MOST_CLASSIC_BYTES
     try:
-        with tifffile.TiffWriter(path, bigtiff=is_big, ome=is_ome) as writer:
-            writer.write(array, metadata=fields, subifds=len(levels) or None, **page)
+        with tifffile.TiffWriter(path, bigtiff=is_big, ome=is_ome, imagej=is_imagej) as writer:
+            fields = tiff_metadata.fields_of(*described)
+            writer.write(array, subifds=len(levels) or None, **fields, **page)
             for smaller in levels:
                 writer.write(smaller, subfiletype=tifffile.FILETYPE.REDUCEDIMAGE, **page)
     except OSError as error:
@@ -115,24 +146,14 @@ def write(
 
 
 def _axes_of(shape: Shape, dtype: DType, metadata: Metadata) -> str:
-    """In tifffile's letters, where S is channels that lie together in each pixel."""
-    axes = in_zyx(metadata.layout, len(shape))
-    if axes.endswith("YXC") and "S" not in axes and shape[-1] > 1 and dtype.kind != "b":
+    """In tifffile's letters, where S is the samples of a pixel."""
+    axes = metadata.letters(len(shape))
+    if "S" in axes or dtype.kind == "b":
+        return axes
+    if axes.endswith("YXC") and shape[-1] > 1:
         return f"{axes[:-1]}S"
-    return axes
-
-
-def _coloured(numbers: Source, colours: Array) -> Source:
-    layout, scales = numbers.metadata.layout, numbers.metadata.scales
-    letter = "S" if layout and "C" in layout else "C"
-    own = AxisScale("c", "channel") if letter == "C" else AxisScale()
-    return Source(
-        (*numbers.shape, 3),
-        colours.dtype,
-        lambda box: np.take(colours[:, slice(*box[-1])], numbers.read(box[:-1]), axis=0),
-        Metadata(layout and layout + letter, scales and (*scales, own)),
-        numbers.chunks and (*numbers.chunks, 3),
-    )
+    is_pixel = metadata.colours or metadata.alpha
+    return f"{axes[:-3]}SYX" if axes.endswith("CYX") and is_pixel and shape[-3] > 1 else axes
 
 
 def _require_chain(file: BinaryIO, tiff: Any) -> None:

@@ -88,7 +88,10 @@ def _segment_shape(page: Any) -> Shape:
 
 def _require_segments(page: Any, size: int) -> None:
     if page is None:
-        raise NetworkNotRead("the file is truncated, or some of its pages lie in other files")
+        raise NetworkNotRead(
+            "it lacks some of the pages that it lists: they lie in other files, which poolq does "
+            "not open, or it is truncated; save the image as one file"
+        )
     needed = count(page.keyframe.shaped, _segment_shape(page.keyframe))
     present = min(len(page.dataoffsets), len(page.databytecounts))
     if present < needed:

@@ -2,7 +2,7 @@
 
 import math
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -22,16 +22,17 @@ from poolq_shared.formats.interface import (
     WritableArray,
     refuse_bfloat16,
 )
-from poolq_shared.formats.metadata import SPATIAL, Metadata, in_zyx
+from poolq_shared.formats.metadata import SPATIAL, Kind, Metadata, in_zyx
 from poolq_shared.formats.zarr_arrays import ThroughZarr, array_at, chunks_of, open_array
 from poolq_shared.formats.zarr_dataset import read_dataset
-from poolq_shared.formats.zarr_documents import ORDER, documents_of
+from poolq_shared.formats.zarr_documents import documents_of
 from poolq_shared.formats.zarr_levels import (
     copy_documents,
     in_place_documents,
     level_paths,
     listing_documents,
 )
+from poolq_shared.formats.zarr_tree import ORDER
 from poolq_shared.formats.zarr_writer import ChunkWriter
 from poolq_shared.storage.files import FileTree
 from poolq_shared.storage.interface import Tree
@@ -42,6 +43,7 @@ __all__ = [
     "create",
     "documents_of",
     "in_place_documents",
+    "keeps",
     "level_paths",
     "listing_documents",
     "open_folder",
@@ -64,6 +66,10 @@ def check(suffix: str, shape: Shape, dtypes: Sequence[DType], metadata: Metadata
         if len(dtypes) > 1:
             raise Unsupported("OME-Zarr holds one image; write the output and its indices to .zarr")
         ome.arrange(len(shape), metadata)
+
+
+def keeps(dtype: DType, shape: Shape, metadata: Metadata) -> Collection[Kind]:
+    return set(Kind)
 
 
 def write(

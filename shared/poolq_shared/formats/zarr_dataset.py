@@ -10,6 +10,7 @@ from poolq_shared.formats import ome
 from poolq_shared.formats.chunking import Chunking
 from poolq_shared.formats.dataset import Dataset, DatasetImage
 from poolq_shared.formats.interface import choose_key
+from poolq_shared.formats.metadata import Json
 from poolq_shared.formats.zarr_arrays import array_at, open_array
 from poolq_shared.formats.zarr_tree import Node, arrays_below, node_at
 from poolq_shared.host import threads
@@ -83,7 +84,7 @@ def _walk(folder: Tree, root: str) -> tuple[dict[str, Node], list[str]]:
     return nodes, files
 
 
-def _stated_names(folder: Tree, path: str, fields: ome.Json) -> Names:
+def _stated_names(folder: Tree, path: str, fields: Json) -> Names:
     """What a group says that it holds."""
     parts = [*fields.get("plate", {}).get("wells", ()), *fields.get("well", {}).get("images", ())]
     stated = [*(part["path"] for part in parts), *fields.get("labels", ())]
@@ -100,9 +101,9 @@ def _stated_names(folder: Tree, path: str, fields: ome.Json) -> Names:
 
 
 def _image(
-    folder: Tree, root: str, groups: dict[str, ome.Attributes], group: str, entry: ome.Json
+    folder: Tree, root: str, groups: dict[str, ome.Attributes], group: str, entry: Json
 ) -> DatasetImage:
-    if not (levels := ome.levels(entry)):
+    if not (levels := ome.described_levels(groups[group], entry)):
         raise NetworkNotRead(f"the OME-Zarr metadata of {group or 'its root'} lists no level")
     path, metadata = next(iter(levels.items()))
     source = open_array(folder, name := join(root, group, path), metadata)

@@ -8,20 +8,22 @@ from collections.abc import Iterable, Sequence
 from posixpath import dirname, join
 from typing import Any
 
-from poolq_shared.arrays.boxes import Shape
 from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.formats import ome
 from poolq_shared.formats.dataset import Dataset, NewLevels
-from poolq_shared.formats.metadata import pooled_metadata
+from poolq_shared.formats.interface import ArraySpec
+from poolq_shared.formats.metadata import Json
+from poolq_shared.formats.pooled_metadata import pooled_metadata
 from poolq_shared.formats.zarr_documents import (
-    DIMENSIONS,
     Documents,
     as_text,
     group_documents,
     image_documents,
+    level_attributes,
     plain_group,
+    without_nan,
 )
-from poolq_shared.formats.zarr_tree import document, node_at
+from poolq_shared.formats.zarr_tree import DIMENSIONS, document, node_at
 from poolq_shared.host import threads
 from poolq_shared.storage.interface import Tree
 from poolq_shared.storage.locations import is_document
@@ -58,10 +60,10 @@ def copy_documents(
     dataset: Dataset, images: Sequence[NewLevels], options: VolumeOptions
 ) -> Documents:
     documents: Documents = {}
-    entries: dict[str, list[ome.Json]] = defaultdict(list)
+    entries: dict[str, list[Json]] = defaultdict(list)
     for image, plans, specs in images:
         like = image.entry | ome.method_of(plans)
-        entry, arrays = image_documents(image.group, specs, like, options, image.attributes)
+        entry, arrays = image_documents(image.group, specs, like, options)
         documents |= arrays
         entries[image.group].append(entry)
         for path in _groups_between(image.group, specs):
@@ -81,7 +83,7 @@ def in_place_documents(
 ) -> Documents:
     """Of a Zarr that holds only the new levels. Its root says how they join the dataset."""
     documents: Documents = {}
-    changes: dict[str, ome.Json] = defaultdict(lambda: {"multiscales": [], "old": [], "new": []})
+    changes: dict[str, Json] = defaultdict(lambda: {"multiscales": [], "old": [], "new": []})
     finest = {image.path for image in dataset.images}
     for image, plans, specs in images:
         group, paths = join(dataset.root, image.group).rstrip("/"), list(specs)[1:]
@@ -102,14 +104,15 @@ def in_place_documents(
         for name in ("zarr.json", ".zarray") if paths else ():
             if (like := document(dataset.folder, join(group, image.paths[0], name))) is not None:
                 for path in paths:
-                    documents |= _like(like, image.attributes, join(group, path), specs[path].shape)
+                    documents |= _like(like, image.attributes, join(group, path), specs[path])
                 break
     return documents | plain_group("", {"changes": changes}, 3)
 
 
-def _like(like: ome.Json, attributes: ome.Json, path: str, shape: Shape) -> Documents:
+def _like(like: Json, attributes: Json, path: str, spec: ArraySpec) -> Documents:
     names = {name: value for name, value in attributes.items() if name == DIMENSIONS}
-    like = like | {"shape": list(shape)}
+    names |= without_nan(level_attributes(spec, range(len(spec.shape))))
+    like = like | {"shape": list(spec.shape)}
     if like["zarr_format"] == 2:
         return {join(path, ".zarray"): as_text(like), join(path, ".zattrs"): as_text(names)}
     return {join(path, "zarr.json"): as_text(like | {"attributes": names})}
@@ -124,7 +127,7 @@ def _groups_between(group: str, paths: Iterable[str]) -> set[str]:
 
 
 def listing_documents(
-    folder: Tree, changes: dict[str, ome.Json], *, with_levels: bool
+    folder: Tree, changes: dict[str, Json], *, with_levels: bool
 ) -> list[Documents]:
     """What to write, stage by stage, for a dataset to list only level 0, or its new levels too."""
 
@@ -150,7 +153,7 @@ def listing_documents(
                 arrays[key] = document(folder, key)
         return documents
 
-    arrays: dict[str, ome.Json] = {}
+    arrays: dict[str, Json] = {}
     documents = {
         k: v
         for each in threads.gather(of_group, list(changes), folder.threads)
@@ -181,7 +184,7 @@ def _stage_of(key: str) -> tuple[int, bool]:
     return key.count("/"), key.endswith(".zmetadata")
 
 
-def _consolidated(folder: Tree, group: str, news: dict[str, ome.Json], gone: set[str]) -> Documents:
+def _consolidated(folder: Tree, group: str, news: dict[str, Json], gone: set[str]) -> Documents:
     """The copy that a group may keep of the metadata below it, brought up to date."""
     prefix = f"{group}/".lstrip("/")
     own = {key[len(prefix) :]: value for key, value in news.items() if key.startswith(prefix)}
@@ -205,5 +208,5 @@ def _consolidated(folder: Tree, group: str, news: dict[str, ome.Json], gone: set
     return {key: as_text(found)}
 
 
-def _without_copies(node: Any) -> ome.Json:
+def _without_copies(node: Any) -> Json:
     return {name: value for name, value in node.items() if name != "consolidated_metadata"}

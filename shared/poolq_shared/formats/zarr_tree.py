@@ -3,14 +3,18 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from posixpath import join
+from posixpath import basename, join
 from typing import Any, NamedTuple
 
 from poolq_shared.errors import NetworkNotRead, NotFound
 from poolq_shared.formats import ome
 from poolq_shared.formats.interface import choose_key
-from poolq_shared.formats.metadata import Metadata
+from poolq_shared.formats.metadata import Json, Metadata
 from poolq_shared.storage.interface import Tree
+
+DIMENSIONS = "_ARRAY_DIMENSIONS"  # Where Zarr 2 has the axes' names.
+# The attribute in which an array that was transposed for OME-Zarr notes its first order of axes.
+ORDER = "poolq_axis_order"
 
 
 class Node(NamedTuple):
@@ -18,7 +22,7 @@ class Node(NamedTuple):
     attributes: ome.Attributes = ome.Attributes({}, {})  # Of a group.
 
     @property
-    def images(self) -> list[ome.Json]:
+    def images(self) -> list[Json]:
         return list(self.attributes.ome.get("multiscales", ()))
 
     @property
@@ -26,7 +30,11 @@ class Node(NamedTuple):
         """By path: those of its first image, finest first, and then those of the others."""
         found: dict[str, Metadata] = {}
         for image in self.images:
-            found |= {k: v for k, v in ome.levels(image).items() if k not in found}
+            found |= {
+                k: v
+                for k, v in ome.described_levels(self.attributes, image).items()
+                if k not in found
+            }
         return found
 
 
@@ -37,7 +45,7 @@ def find(folder: Tree, key: str | None) -> tuple[str, Metadata | None]:
         return "", None
     path = (key or "").strip("/")
     if not path and not (root and root.levels):
-        path = choose_key(None, list(arrays_below(folder, "")))
+        path = choose_key(None, _without_coordinates(folder, list(arrays_below(folder, ""))))
     node = node_at(folder, path)
     if node and node.levels:
         finest, metadata = next(iter(node.levels.items()))
@@ -57,6 +65,20 @@ def find(folder: Tree, key: str | None) -> tuple[str, Metadata | None]:
     names = root.levels if root and root.levels else arrays_below(folder, "")
     listed = ", ".join(names) or "no array"
     raise NotFound(f"there is no array called {key!r}; the folder holds {listed}")
+
+
+def _without_coordinates(folder: Tree, names: list[str]) -> list[str]:
+    """If that leaves one, as it does of an xarray dataset of one variable."""
+
+    def is_coordinate(name: str) -> bool:
+        found = document(folder, join(name, "zarr.json")) or {}
+        axes = found.get("dimension_names") or ([] if found.get("shape") == [] else None)
+        if not found:
+            axes = (document(folder, join(name, ".zattrs")) or {}).get(DIMENSIONS)
+        return axes in ([], [basename(name)])
+
+    arrays = [name for name in names if len(names) == 1 or not is_coordinate(name)]
+    return arrays if len(arrays) == 1 else names
 
 
 def arrays_below(folder: Tree, path: str) -> Iterator[str]:

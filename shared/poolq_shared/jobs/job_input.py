@@ -7,13 +7,11 @@ from posixpath import join
 from typing import NamedTuple
 
 from poolq_shared import formats
-from poolq_shared.arrays import boxes
-from poolq_shared.arrays.boxes import Box
-from poolq_shared.arrays.dtypes import Array, native
-from poolq_shared.arrays.inputs import as_host_array
+from poolq_shared.arrays.dtypes import native
 from poolq_shared.errors import ParameterMismatch, PoolqError, Unsupported
 from poolq_shared.formats import slice_volume
 from poolq_shared.formats.dataset import Dataset
+from poolq_shared.formats.held import source_of_array
 from poolq_shared.formats.interface import Source
 from poolq_shared.host import threads
 from poolq_shared.host.cores import usable_cores
@@ -43,7 +41,7 @@ def find_input(arguments: Arguments) -> JobInput:
         return JobInput(
             formats.open_file(x, key, labels=labels, memory=own_memory())
             if is_file(x)
-            else nullcontext(_in_memory(as_host_array(x)))
+            else nullcontext(source_of_array(x))
         )
     name = x if isinstance(x, Url) else os.fsdecode(x)
     file = find(name)
@@ -69,13 +67,6 @@ def _open(arguments: Arguments, file: File | str | Url) -> AbstractContextManage
         version=version,
         memory=own_memory(),
     )
-
-
-def _in_memory(array: Array) -> Source:
-    def read(box: Box) -> Array:
-        return array if boxes.shape_of(box) == array.shape else array[boxes.slices(box)]
-
-    return Source(array.shape, array.dtype, read)
 
 
 def _of_dataset(arguments: Arguments, file: File, dataset: Dataset) -> JobInput:

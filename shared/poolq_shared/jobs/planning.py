@@ -18,6 +18,7 @@ from poolq_shared.formats.interface import Source
 from poolq_shared.jobs.arguments import Arguments, extras_of
 from poolq_shared.jobs.input_files import File
 from poolq_shared.jobs.job_input import JobInput
+from poolq_shared.jobs.meaning import hinted_layout, with_meaning
 from poolq_shared.jobs.prepared import PreparedJob
 from poolq_shared.jobs.pyramid import Pyramid, for_pyramid, plan_label, plan_pyramid
 from poolq_shared.jobs.voxels import auto_kernel, guessed_layout, with_voxel_size
@@ -59,6 +60,7 @@ def plan_job(
             pooling = replace(pooling, kernel=auto_kernel(source.shape, source.metadata, axes))
         _check_chunks(source, file)
         plans, pyramids = [plan_for(pooling, source, mask, indices, _most_bytes(file))], []
+    mask_shape = None if mask is None else mask.shape
     if mask is not None:
         mask = np.array(mask, bool, copy=None, ndmin=len(plans[0].fine_shape))
     if indices is not None:
@@ -76,12 +78,14 @@ def plan_job(
         dataset,
         found.sources,
         found.slice_axes,
+        mask_shape,
     )
 
 
 def _with_axes(arguments: Arguments, pooling: Pooling, source: Source) -> tuple[Pooling, Source]:
-    """Gives the pooling the file's layout, and the source the user's voxel size."""
+    """Gives the pooling what the file says, and the source what the user does."""
     options, layout = arguments.options, pooling.layout or source.metadata.layout
+    layout = layout or hinted_layout(source.metadata, pooling)
     is_rescaled = bool(options.voxel_size or options.unit)
     if layout is None and (is_rescaled or pooling.kernel == AUTO):
         counts = (options.voxel_size, pooling.kernel, *(options.factors or ()))
@@ -91,7 +95,9 @@ def _with_axes(arguments: Arguments, pooling: Pooling, source: Source) -> tuple[
         )
     if is_rescaled and layout is not None:
         source = source._replace(metadata=with_voxel_size(source.metadata, layout, options))
-    return pooling if layout == pooling.layout else replace(pooling, layout=layout), source
+    return with_meaning(
+        pooling if layout == pooling.layout else replace(pooling, layout=layout), source
+    )
 
 
 def _plan_dataset(
@@ -121,7 +127,10 @@ def _plan_dataset(
 
 def _as_label(arguments: Arguments, source: Source, owner: Pyramid | None) -> Source:
     """With the user's voxel size. Labels may be coarser than their image, and stay so."""
-    options, pooling = arguments.options, replace(arguments.pooling, layout=None)
+    options, pooling = (
+        arguments.options,
+        replace(arguments.pooling, layout=None, nodata=None, alpha_channel=None),
+    )
     if owner is not None and owner.image is not None and options.voxel_size:
         old, new = (each.metadata.scales for each in (owner.image.source, owner.source))
         ratios = {a.name: b.scale / a.scale for a, b in zip(old, new, strict=True) if a.scale}

@@ -5,6 +5,7 @@ The client, the command line and `poolq plan` all call it, before anything is qu
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +22,7 @@ from poolq_shared.host import threads
 from poolq_shared.host.memory import LEAST_MEMORY
 from poolq_shared.jobs.arguments import Arguments, is_file, target_of
 from poolq_shared.jobs.job_input import find_input
+from poolq_shared.jobs.meaning import doubts_of, is_read_anew
 from poolq_shared.jobs.planning import check_format, plan_job
 from poolq_shared.jobs.prepared import PreparedJob
 from poolq_shared.jobs.recipe import recipe_of
@@ -73,11 +75,20 @@ def prepare(
                 os.fsdecode(name) if isinstance(name, os.PathLike) else name, error
             ) from error
         row = stack.admit(arguments.row, job.plans[0]) if stack and arguments.row else None
+        for doubt in doubts_of(job):
+            warnings.warn(doubt, stacklevel=1)
         _choose_route(job, runners, real_out)
         if arguments.out is not None:
             scales = [each.source.metadata for each in job.pyramids] if job.dataset else ()
             recipe = recipe_of(
-                arguments, config, job.file, job.pooling, job.mask, job.indices, dataset=scales
+                arguments,
+                config,
+                job.file,
+                job.pooling,
+                job.mask,
+                job.indices,
+                dataset=scales,
+                is_corrected=is_read_anew(job),
             )
             job.target = target_of(
                 arguments,

@@ -16,7 +16,8 @@ from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.formats.chunking import asked_chunking
 from poolq_shared.formats.dataset import Dataset
 from poolq_shared.formats.interface import Source
-from poolq_shared.formats.metadata import Metadata, pooled_metadata
+from poolq_shared.formats.metadata import Metadata
+from poolq_shared.formats.pooled_metadata import pooled_metadata
 from poolq_shared.host.memory import request_memory
 from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.jobs.input_files import File
@@ -37,7 +38,7 @@ class PreparedJob:
 
     arguments: Arguments
     config: ModelConfig
-    pooling: Pooling  # With the layout and the ceil mode that its file and its levels imply.
+    pooling: Pooling  # With the settings that its file and its levels imply.
     plans: list[Plan]  # One; or a pyramid's copy of the source, and then its levels.
     source: Source
     mask: Array | None
@@ -47,6 +48,7 @@ class PreparedJob:
     dataset: Dataset | None = None
     sources: Mapping[str, Source] = field(default_factory=dict)  # A dataset's images, by key.
     slice_axes: int = 0  # How many of its first axes count files.
+    mask_shape: Shape | None = None  # As it was given.
     target: Target | None = None
     is_done: bool = False  # Whether its output is up to date.
     reads: bool = False  # Whether workers read the input by its path.

@@ -24,8 +24,9 @@ from poolq_shared.formats import catalog
 from poolq_shared.formats.chunking import TIFF_TILE, Chunking, asked_chunking
 from poolq_shared.formats.dataset import Dataset, DatasetImage, NewLevels
 from poolq_shared.formats.interface import ArraySpec, Source
-from poolq_shared.formats.metadata import SPATIAL, AxisScale, Metadata, in_zyx, pooled_metadata
+from poolq_shared.formats.metadata import SPATIAL, AxisScale, Metadata, in_zyx
 from poolq_shared.formats.opening import ANY_CHUNK_BYTES
+from poolq_shared.formats.pooled_metadata import pooled_metadata
 from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.jobs.voxels import auto_kernel
 from poolq_shared.limits import MAX_FILE_BYTES, MAX_LEVELS
@@ -155,7 +156,9 @@ def plan_label(
     arguments: Arguments, source: Source, label: DatasetImage, owner: Pyramid | None
 ) -> Pyramid:
     """Labels shrink as their image does, and never get a value that they did not have."""
-    pooling = replace(for_pyramid(arguments.pooling), layout=source.metadata.layout)
+    pooling = replace(
+        for_pyramid(arguments.pooling), layout=source.metadata.layout, alpha_channel=None
+    )
     if owner is not None or pooling.mode not in ("mode", *SELECTIONS):
         pooling = replace(pooling, mode="mode", p=None, skip_nan=False, nodata=None)
     if owner is None:

@@ -29,6 +29,7 @@ def recipe_of(
     pooling: Pooling,
     *extras: Array | None,
     dataset: Sequence[Metadata] = (),
+    is_corrected: bool = False,
 ) -> str:
     """A digest of all that the output depends on, which its record keeps.
 
@@ -38,12 +39,14 @@ def recipe_of(
         return secrets.token_hex(16)  # Nothing tells whether it is the one from last time.
     real, version = file.real, file.version
     if isinstance(file.place, Url):  # Its recipe is needed before its header is read.
-        real, pooling = str(file.place), arguments.pooling
+        real, pooling, is_corrected = str(file.place), arguments.pooling, False
     source = os.fsencode(real), version.stamp, version.touched_ns, arguments.key
     settings = _described(pooling), arguments.levels, config.precision
     digest = hashlib.blake2b(encode((source, settings)), digest_size=16)
     if dataset or arguments.options != NO_OPTIONS:  # In place, no file's version has its scales.
         digest.update(encode((repr(arguments.options), dataset)))
+    if is_corrected:
+        digest.update(b"metadata")
     for array in extras:
         if array is not None:
             digest.update(encode(array.shape))

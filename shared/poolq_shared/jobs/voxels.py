@@ -10,7 +10,7 @@ from poolq_shared.arrays.units import metres_in
 from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.formats.interface import Source
-from poolq_shared.formats.metadata import KINDS, SPATIAL, AxisScale, Metadata, in_zyx
+from poolq_shared.formats.metadata import SPATIAL, AxisScale, Metadata, axis_named, in_zyx
 
 # A last axis of at most this many may be colours.
 _MOST_COLOURS = 4
@@ -35,7 +35,7 @@ def of_slices(axes: str, each: Source) -> Metadata:
         inner = "YXC" if shape[-1] <= _MOST_COLOURS else "CYX" if "Z" in axes else "ZYX"
         inner = None if inner == "CYX" and shape[0] > _MOST_COLOURS else inner
     if inner is None and len(shape) != 2:
-        return Metadata(palette=each.metadata.palette)
+        return replace(each.metadata, layout=None, scales=(), geo=None, channels=(), omero="")
     letters = in_zyx(inner, len(shape))
     letters = letters.replace("C", "S") if "C" in axes and letters.endswith("C") else letters
     if twice := set(axes) & set(letters):
@@ -43,11 +43,13 @@ def of_slices(axes: str, each: Source) -> Metadata:
             f"it has an axis {min(twice)} of its own; name the one that counts the files by a "
             f"pattern, such as 't{{t}}.tif'"
         )
-    scales = each.metadata.scales and (
-        *(AxisScale(a.lower(), KINDS[a]) for a in axes),
-        *each.metadata.scales,
+    # Dots per inch are of paper, and say nothing of the distance between slices.
+    own = (
+        () if any(scale.unit == "inch" for scale in each.metadata.scales) else each.metadata.scales
     )
-    return Metadata(axes + letters, scales, each.metadata.palette)
+    scales = own and (*(axis_named(letter.lower()) for letter in axes), *own)
+    shown = {"channels": (), "omero": ""} if "C" in axes else {}
+    return replace(each.metadata, layout=axes + letters, scales=scales, **shown)
 
 
 def with_voxel_size(metadata: Metadata, layout: str, options: VolumeOptions) -> Metadata:
@@ -62,15 +64,17 @@ def with_voxel_size(metadata: Metadata, layout: str, options: VolumeOptions) -> 
             f"voxel_size has {len(sizes)} numbers, but layout {layout} has {len(spatial)} spatial "
             "axes"
         )
+    # Sizes with no unit are in the file's, unless that is of paper.
+    units = (scales[at].unit for at in reversed(spatial) if scales[at].unit not in ("", "inch"))
+    usual = next(units, "")
     for n, at in enumerate(spatial):
         own = scales[at]
-        old, new = metres_in(own.unit), metres_in(options.unit or own.unit)
+        unit = options.unit or (usual if own.unit in ("", "inch") else own.unit)
+        old, new = metres_in(own.unit), metres_in(unit)
         # A unit alone corrects the file's. With sizes, the image stays where it is.
         offset = own.offset * old / new if sizes and old and new and old != new else own.offset
         scale = sizes[n % len(sizes)] if sizes else own.scale
-        scales[at] = replace(
-            own, kind="space", unit=options.unit or own.unit, scale=scale, offset=offset
-        )
+        scales[at] = replace(own, kind="space", unit=unit, scale=scale, offset=offset)
     return replace(metadata, scales=tuple(scales))
 
 

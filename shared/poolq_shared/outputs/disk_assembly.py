@@ -19,7 +19,8 @@ from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import NotFound
 from poolq_shared.formats.interface import ArraySpec, Source, WritableArray
-from poolq_shared.formats.metadata import Metadata, pooled_metadata
+from poolq_shared.formats.metadata import Metadata
+from poolq_shared.formats.pooled_metadata import pooled_metadata
 from poolq_shared.host import threads
 from poolq_shared.outputs import records
 from poolq_shared.outputs.partial_objects import PartialObjects

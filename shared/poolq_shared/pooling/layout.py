@@ -7,6 +7,7 @@ from poolq_shared.arrays.dtypes import DType
 from poolq_shared.errors import ParameterMismatch, Unsupported, invalid
 
 _POOLED = {"D": 0, "H": 1, "W": 2, "Z": 0, "Y": 1, "X": 2}
+_SEQUENCES = "TL"  # Pooled only in a layout that has none of the above.
 _BY_RANK = {1: "W", 2: "HW", 4: "NCHW", 5: "NCDHW"}
 
 
@@ -22,9 +23,10 @@ def parse_layout(layout: object) -> str | None:
     if letters == "BLOCKED":
         raise Unsupported("layout BLOCKED is not supported; reorder the tensor to NCHW or NHWC")
     roles = [_POOLED[letter] for letter in letters if letter in _POOLED]
-    if not roles:
+    if not roles and (letters == "SCALAR" or sum(map(letters.count, _SEQUENCES)) != 1):
         raise ParameterMismatch(
-            f"layout {letters:.40} has nothing to pool; call the pooled axes D, H, W or Z, Y, X"
+            f"layout {letters:.40} has nothing to pool; call the pooled axes D, H, W or Z, Y, X, "
+            "or one sequence T or L"
         )
     if len(set(letters)) < len(letters) or len(set(roles)) < len(roles):
         raise invalid("layout", layout, "letters that name each axis once")
@@ -59,7 +61,19 @@ def pooled_axes(layout: str | None, shape: tuple[int, ...], count: int | None) -
         raise ParameterMismatch(
             f"layout {layout} names {len(layout)} axes, but shape {shape} has {rank}"
         )
-    return tuple(position for position, letter in enumerate(layout) if letter in _POOLED)
+    letters = _SEQUENCES if _POOLED.keys().isdisjoint(layout) else _POOLED
+    return tuple(position for position, letter in enumerate(layout) if letter in letters)
+
+
+def alpha_axis_of(layout: str | None, shape: tuple[int, ...]) -> int:
+    """The axis of a pixel's samples, counted from the end."""
+    at = next((layout.index(each) for each in "SC" if layout and each in layout), None)
+    if at is None or shape[at] < 2:
+        raise ParameterMismatch(
+            "alpha_channel needs a layout with an axis C of 2 or more, such as HWC, "
+            f"but layout {layout} and shape {shape} have none"
+        )
+    return at - len(shape)
 
 
 FRAMES = ("NV12", "I420")

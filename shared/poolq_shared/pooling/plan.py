@@ -11,8 +11,9 @@ from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DTYPES, DType, is_float, native, output_dtype
 from poolq_shared.errors import OutOfBounds, ParameterMismatch, Unsupported, invalid
 from poolq_shared.limits import MAX_RANK, MAX_TENSOR_BYTES
-from poolq_shared.pooling.layout import to_rgb
+from poolq_shared.pooling.layout import alpha_axis_of, to_rgb
 from poolq_shared.pooling.pooling import DEFAULT_P, INDEX_TYPES, SELECTIONS, Pooling, lay_windows
+from poolq_shared.pooling.readings import mask_shape
 from poolq_shared.pooling.windows import Axis, pooled_shape
 
 Shape5 = tuple[int, int, int, int, int]
@@ -88,6 +89,14 @@ class Plan:
     problem: Problem
     output_dtypes: tuple[DType, ...]  # Of the output, then of the indices if they are saved.
     output_bytes: int
+    alpha_axis: int | None = None  # Counted from the end, if its last element is opacity.
+
+    @property
+    def weighs_by_alpha(self) -> bool:
+        """Whether a colour counts by its opacity. Otherwise it counts unless that is 0."""
+        dtype = self.problem.dtype
+        is_exact = dtype.kind == "f" or (dtype.kind == "u" and dtype.itemsize <= 2)
+        return self.alpha_axis is not None and is_exact and self.problem.mode.startswith("average")
 
     @property
     def axes(self) -> dict[int, Axis]:
@@ -172,6 +181,7 @@ def plan(pooling: Pooling, shape: Shape, dtype: DType, most: int = MAX_TENSOR_BY
         problem,
         tuple(output_dtypes),
         sum(_bytes("output", output_shape, each, most) for each in output_dtypes),
+        alpha_axis_of(layout, fine) if pooling.alpha_channel else None,
     )
 
 
@@ -197,6 +207,7 @@ def stacked(single: Plan, count: int) -> Plan:
 def is_divisible(whole: Plan) -> bool:
     """Whether slices along the first axis can be pooled apart."""
     is_color = whole.pooling.color != "RAW" and whole.channel_axis == -len(whole.fine_shape)
+    is_color |= whole.alpha_axis == -len(whole.fine_shape)
     return whole.pooled[0] > 0 and not is_color and can_stack(whole)
 
 
@@ -267,9 +278,7 @@ def _with_mask(resolved: Plan, mask: _Kind) -> Plan:
         raise Unsupported("a mask does not combine with save_index or backward")
     if mask.dtype.kind not in "biu":
         raise ParameterMismatch(f"mask must be of bool or integers, not {mask.dtype}")
-    sizes = (1,) * (len(fine) - len(mask.shape)) + mask.shape
-    if len(sizes) > len(fine) or any(m not in (1, n) for m, n in zip(sizes, fine, strict=True)):
-        raise ParameterMismatch(f"a mask of shape {mask.shape} does not broadcast to {fine}")
+    sizes = mask_shape(mask.shape, fine, resolved.pooled, resolved.layout)
     shared = all(size == 1 for size in sizes[resolved.pooled[-1] + 1 :])
     return replace(resolved, problem=replace(problem, mask_inner=1 if shared else problem.inner))
 

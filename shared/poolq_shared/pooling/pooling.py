@@ -55,6 +55,7 @@ class Pooling:
     index_mode: str = "image"
     color: str = "RAW"
     input_shape: Sequence[int] | None = None
+    alpha_channel: bool | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -74,6 +75,9 @@ class Pooling:
             "index_mode": word("index_mode", self.index_mode, INDEX_MODES),
             "color": word("color", self.color, COLORS),
             "input_shape": None if self.input_shape is None else as_shape(self.input_shape),
+            "alpha_channel": None
+            if self.alpha_channel is None
+            else flag("alpha_channel", self.alpha_channel),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -102,7 +106,7 @@ class Pooling:
             self.layout in (None, "NCHW", "NCDHW")
             and len(fine) in (4, 5)
             and (self.color, self.nodata, self.output_size) == ("RAW", None, None)
-            and not (self.ceil_mode or self.skip_nan)
+            and not (self.ceil_mode or self.skip_nan or self.alpha_channel)
         )
         axes = lay_windows(self, self.layout, fine) if plain else {}
         indexing = self.save_index, self.index_type, self.index_mode
@@ -132,6 +136,8 @@ class Pooling:
         backward = self.input_shape is not None
         if (self.skip_nan or self.nodata is not None) and (self.save_index or backward):
             raise Unsupported("skip_nan and nodata do not combine with save_index or backward")
+        if self.alpha_channel and (self.save_index or backward or self.color != "RAW"):
+            raise Unsupported("alpha_channel does not combine with save_index, backward or color")
         if backward and (self.mode in ("lp", "gem", "mode") or self.color != "RAW"):
             raise Unsupported("backward is for max, min, both averages and sum, with color RAW")
 

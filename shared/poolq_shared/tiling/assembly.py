@@ -102,10 +102,11 @@ class Assembly(ABC):
 class MemoryAssembly(Assembly):
     """Holds the output of one step, or one box of it, in `arrays`."""
 
-    def __init__(self, step: Step, box: Box | None = None) -> None:
+    def __init__(self, step: Step, box: Box | None = None, out: Array | None = None) -> None:
         super().__init__([step], box)
         shape = boxes.shape_of(box) if box else step.plan.output_shape
-        self.arrays: list[Array] = [np.empty(shape, dtype) for dtype in step.plan.output_dtypes]
+        self.arrays: list[Array] = [] if out is None else [out]
+        self.arrays += (np.empty(shape, t) for t in step.plan.output_dtypes[out is not None :])
         self._finished: dict[int, Partial] = {}
 
     def _write(self, step: int, box: Box, arrays: Sequence[Array]) -> None:

@@ -1,7 +1,8 @@
 """Merges the pieces of windows that were too large to pool at once.
 
 A partial result is a list of arrays, each with a first axis that runs over pieces: how many
-elements each piece kept, its own pooling, and then its indices or the high halves of its sum.
+elements each piece kept, or what they weigh; its own pooling; and then its indices or the high
+halves of its sum.
 """
 
 import math
@@ -46,7 +47,8 @@ def _select(mode: str, kept: Array, values: Array, indices: list[Array]) -> list
 def _add_up(plan: Plan, box: Box, counts: Array, values: Array, high: list[Array]) -> Array:
     mode, p = plan.problem.mode, plan.problem.p
     values = np.where(counts > 0, values, values.dtype.type(0))
-    divisor = np.maximum(counts.sum(axis=0) + _padding(plan, box), 1)
+    divisor = counts.sum(axis=0) + _padding(plan, box)
+    divisor = np.where(divisor > 0, divisor, 1)
     if mode in ("lp", "gem"):
         return _norm(values.astype(np.float64), counts / divisor if mode == "gem" else 1.0, p)
     if is_float(plan.problem.dtype):  # The pieces hold means, since a sum could overflow.
@@ -61,12 +63,16 @@ def _add_up(plan: Plan, box: Box, counts: Array, values: Array, high: list[Array
     return np.asarray(floor + (twice_rest + floor % 2 > divisor))
 
 
-def _padding(plan: Plan, box: Box) -> int:
+def _padding(plan: Plan, box: Box) -> Array | int:
     """The taps of declared padding that count in the window's divisor."""
     if plan.problem.mode != "average_inclusive":
         return 0
     tables = [axis.windows(*box[at]) for at, axis in plan.axes.items()]
-    return math.prod(int(t.padded[0]) for t in tables) - math.prod(int(t.count[0]) for t in tables)
+    taps = math.prod(int(t.padded[0]) for t in tables) - math.prod(int(t.count[0]) for t in tables)
+    if plan.alpha_axis is None or not plan.weighs_by_alpha:
+        return taps
+    count = plan.fine_shape[plan.alpha_axis]  # Padding is clear, so it counts for no colour.
+    return np.reshape([0] * (count - 1) + [taps], (count, *[1] * (-1 - plan.alpha_axis)))
 
 
 def _norm(values: Array, weights: Array | float, p: float) -> Array:

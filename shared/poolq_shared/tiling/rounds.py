@@ -19,7 +19,7 @@ from poolq_shared.pooling.plan import plan as plan_of
 from poolq_shared.pooling.pooling import pooling_to_dict
 from poolq_shared.tiling.blueprint import Destination, Output
 from poolq_shared.tiling.sizing import TILE_BYTES, choose_grid
-from poolq_shared.tiling.tiles import Grid
+from poolq_shared.tiling.tiles import Grid, uncut_axes
 
 # A tile grows until the next round has no more than this share of its input to read.
 _MOST_LEFT = 1 / 32
@@ -102,8 +102,11 @@ def _grids(levels: tuple[Level, ...], reading: Reading) -> tuple[int, Grid]:
         for each, f in zip(levels, factors, strict=True)
     ]
 
+    uncut = uncut_axes(levels[-1].plan)
+    pixel = tuple(size if at in uncut else 1 for at, size in enumerate(shape))
+
     def option(written: int, made: int) -> _Option:
-        block = _common(shape, levels[0].chunking.chunks, factors[made])
+        block = _common(shape, levels[0].chunking.chunks, factors[made], pixel)
         unit = shape if reading.at_once else _common(shape, block, *files[: written + 1])
         left = 0 if written == len(levels) - 1 else 1 / math.prod(factors[made])
         return _Option(
@@ -122,11 +125,7 @@ def _grids(levels: tuple[Level, ...], reading: Reading) -> tuple[int, Grid]:
             break
         best = deeper
     tile = _grown(best.tile, shape, budget)
-    block = _grown(
-        _aligned(best.block, source, tile, block_limit, most),
-        tile,
-        budget,
-    )
+    block = _grown(_aligned(best.block, source, tile, block_limit, most), tile, budget)
     return best.depth, Grid(tile, levels[0].chunking.chunks, None, levels[0].chunking.shards, block)
 
 

@@ -31,12 +31,14 @@ def tile_bytes(plan: Plan, steps: Sequence[int]) -> int:
         read, written = read + _INDEX_WORK_BYTES, written + 8
     elif len(plan.output_dtypes) > 1:
         written += _INDEX_WORK_BYTES
+    elif plan.alpha_axis is not None:  # Weights and products, and the 64-bit sums of both.
+        read, written = read + (16 if problem.dtype.kind == "f" else 3 * read), written + 40
     return math.prod(_spans(plan, steps)) * read + math.prod(steps) * written
 
 
 def untiled_bytes(plan: Plan) -> int:
     """That of the untiled job."""
-    if plan.problem.backward or len(plan.output_dtypes) > 1:
+    if plan.problem.backward or len(plan.output_dtypes) > 1 or plan.alpha_axis is not None:
         return tile_bytes(plan, plan.output_shape)
     return math.prod(plan.fine_shape) * plan.problem.dtype.itemsize + plan.output_bytes
 

@@ -11,6 +11,7 @@ from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.errors import OutOfBounds
 from poolq_shared.pooling.plan import Plan
 from poolq_worker.engine import recycling
+from poolq_worker.engine.alpha import pool_with_alpha
 from poolq_worker.engine.color import as_rgb
 from poolq_worker.engine.interface import STRAY_INDEX, Backend, Operands
 
@@ -26,6 +27,8 @@ def pool_arrays(
     """Pools arrays of the module `xp`, into `out` or a new array."""
     problem, pooling = plan.problem, plan.pooling
     x, mask, indices = inputs
+    if plan.alpha_axis is not None and x.size:
+        return _with_alpha(xp, backend, plan, inputs, out, threads)
     empty = recycling.empty if xp is np else xp.empty
     if out is None and mask is None and _needs_no_care(plan, x):
         y = empty(problem.out_shape, problem.out_dtype)
@@ -61,6 +64,22 @@ def pool_arrays(
     if pooling.index_mode == "tensor":
         indices = to_tensor(xp, plan, indices)
     return Pooled((out, indices.astype(plan.output_dtypes[1], order="C", copy=False)), kernel)
+
+
+def _with_alpha(
+    xp: ModuleType, backend: Backend, plan: Plan, inputs: Inputs, out: Any, threads: int
+) -> Pooled:
+    kernels = []
+
+    def pool(own: Plan, operands: Inputs) -> Any:
+        (y,), kernel = pool_arrays(xp, backend, own, operands, None, threads)
+        kernels.append(kernel)
+        return y
+
+    y = pool_with_alpha(xp, pool, plan, inputs)
+    if out is not None:
+        out[...] = y
+    return Pooled((y if out is None else out,), kernels[0])
 
 
 def _needs_no_care(plan: Plan, x: Any) -> bool:

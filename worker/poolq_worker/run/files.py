@@ -115,6 +115,7 @@ def open_input(work: Work, spec: JobSpec) -> AbstractContextManager[Source]:
         within=work.allow,
         version=spec.version,
         memory=work.memory,
+        is_literal=work.format == 1,
         mapped=True,  # If the file is cut short meanwhile, only this slot dies, and is replaced.
     )
 

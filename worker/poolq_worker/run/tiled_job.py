@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from poolq_shared import formats
 from poolq_shared.errors import NetworkNotRead, error_for
+from poolq_shared.formats.metadata import Metadata
 from poolq_shared.host import threads
 from poolq_shared.jobs.run_tile import run_rounds
 from poolq_shared.ledger import batches, recording
@@ -113,6 +114,10 @@ def _stages_of_tiles(work: Work, tiling: Tiling) -> list[Stage]:
 def _hand_out(
     work: Work, spec: JobSpec, tiling: Tiling, first: int, pending: Sequence[Tile], left: int
 ) -> None:
+    if (
+        spec.target is not None and work.format > 1
+    ):  # A tile has no use for it, and it may be large.
+        spec = replace(spec, target=replace(spec.target, metadata=Metadata()))
     jobs = [
         replace(spec, index=index, tiling=None, tile=tile)
         for index, tile in enumerate(pending, first)

@@ -9,9 +9,10 @@ from typing import Any
 import click
 
 from poolq.cli import options
+from poolq.cli.display.notices import Notices
 from poolq.cli.display.summary import announce, summarize
 from poolq.cli.display.terminal import human_bytes, printable, say
-from poolq.cli.display.watching import FloorNotice, watching
+from poolq.cli.display.watching import watching
 from poolq.cli.inputs import input_options, read_jobs, with_outputs
 from poolq.cli.manifest import report
 from poolq.client import local
@@ -73,7 +74,7 @@ def run(direct: bool, **flags: Any) -> int:
         given = {name for each in configs for name in config_to_dict(each)}
         if unused := sorted(given - _DIRECT_SETTINGS):
             say(f"With no queue, these settings do nothing: {', '.join(unused)}.")
-        return _conclude(flags, jobs, config, None, run_direct(jobs, config, FloorNotice()))
+        return _conclude(flags, jobs, config, None, run_direct(jobs, config, Notices()))
     # Slots that would stay idle are better spent as threads, and need not be started.
     busy = _most_at_once(jobs, config)
     devices = devices if len(configs) > 1 else devices[:busy]
@@ -98,7 +99,7 @@ def submit(redis: str | None, detach: bool, **flags: Any) -> int:
     url = resolve_url(redis)
     if not detach:
         return _conclude(flags, jobs, config, *_run_queued(url, jobs, config))
-    batch = CommandClient(url).detach(jobs, config, FloorNotice(), _check_detached)
+    batch = CommandClient(url).detach(jobs, config, Notices(), _check_detached)
     if (status := Monitor(url).glance(batch)) and status.unserved:
         say(f"It will wait: {status.unserved}")
     return announce(batch, as_json=flags["as_json"])
@@ -108,7 +109,7 @@ def _run_queued(
     url: str, jobs: Sequence[Arguments], config: ModelConfig
 ) -> tuple[str, list[Outcome]]:
     watch = partial(watching, Monitor(url), total=len(jobs))
-    return CommandClient(url).run(jobs, config, FloorNotice(), watch)
+    return CommandClient(url).run(jobs, config, Notices(), watch)
 
 
 def _check_detached(jobs: list[PreparedJob], free: int) -> None:

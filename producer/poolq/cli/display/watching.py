@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from poolq.cli.display.terminal import say
 from poolq.monitor.batch_status import Monitor
 from poolq.progress import Advance, progress_bar
-from poolq_shared.jobs.prepared import PreparedJob
 
 _LOOK_SECONDS = 0.5
 
@@ -37,25 +36,3 @@ def _watch(monitor: Monitor, batch: str, advance: Advance, done: threading.Event
         if status.unserved and status.unserved != said:
             say(f"Batch {batch} is waiting: {status.unserved}")
         said = status.unserved
-
-
-class FloorNotice:
-    """Says once that windows stop short of an edge which ceil mode would reach."""
-
-    def __init__(self) -> None:
-        self._said = False
-
-    def __call__(self, job: PreparedJob) -> None:
-        pooling = job.pooling
-        if self._said or pooling.ceil_mode or pooling.output_size or isinstance(pooling.pad, str):
-            return
-        plan = job.plans[0]
-        dropped = {
-            f"axis {plan.layout[at] if plan.layout else at}": axis.size - axis.reach(0, axis.out)[1]
-            for at, axis in plan.axes.items()
-            if axis.bounds(axis.out, axis.out + 1)[0] < axis.size
-        }
-        if edges := ", ".join(f"{count} on {name}" for name, count in dropped.items() if count):
-            name = job.arguments.x
-            say(f"{name}: floor mode drops edge elements ({edges}); --ceil-mode keeps them.")
-            self._said = True

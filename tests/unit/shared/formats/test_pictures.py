@@ -39,9 +39,9 @@ def test_a_png_reads_back_unchanged(tmp_path, array):
     formats.check_output(path, array.shape, [array.dtype], metadata)
     formats.write_as(path, path, [array], metadata)
     with formats.open_path(path) as source:
-        assert (source.dtype, source.metadata, source.chunks) == (
+        assert (source.dtype, source.metadata.layout, source.chunks) == (
             array.dtype,
-            metadata,
+            metadata.layout,
             array.shape,
         )
         assert_array_equal(source.read(whole(source.shape)), array, strict=True)

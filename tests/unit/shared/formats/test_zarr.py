@@ -51,7 +51,7 @@ def test_an_array_gives_any_box_and_a_truncated_chunk_is_not_read(tmp_path, opti
     zarr.create_array(tmp_path, **options)[...] = VOLUME
     assert is_zarr_folder(tmp_path)
     with formats.open_path(tmp_path) as source:
-        assert (source.chunks, source.metadata) == ((3, 8, 8), Metadata(layout))
+        assert (source.chunks, source.metadata.layout) == ((3, 8, 8), layout)
         assert_array_equal(source.read(PART), VOLUME[slices(PART)])
         chunk = tmp_path / ("0.0.0" if "zarr_format" in options else "c/0/0/0")
         for kept in (100, 10, 0):

@@ -46,7 +46,8 @@ def _copies(plan: Plan) -> bool:
     problem = plan.problem
     same = all(axis.kernel == 1 and axis.out == axis.size for axis in problem.axes)
     selects = problem.mode in ("max", "min", "mode") and len(plan.output_dtypes) == 1
-    return same and selects and not problem.leaves_out and plan.pooling.color == "RAW"
+    is_plain = plan.pooling.color == "RAW" and plan.alpha_axis is None
+    return same and selects and is_plain and not problem.leaves_out
 
 
 def _runs(axis: Axis | None, first: int, stop: int) -> Iterator[tuple[int, int]]:

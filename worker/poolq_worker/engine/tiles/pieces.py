@@ -12,6 +12,7 @@ from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.pooling.plan import Plan
 from poolq_shared.pooling.pooling import DEFAULT_P, SELECTIONS, Pooling
 from poolq_shared.tiling.tiles import dilations
+from poolq_worker.engine.alpha import kept, weighted, weights_of
 from poolq_worker.engine.tiles.forward import Run
 from poolq_worker.engine.tiles.positions import to_whole
 
@@ -22,10 +23,15 @@ def pool_piece(run: Run, plan: Plan, box: Box, piece: Box, inputs: Inputs) -> Se
     x = inputs.x[taps]
     if is_float(problem.dtype) and problem.dtype.itemsize == 2:  # It must be rounded only once.
         x = x.astype(np.float32)
-    keep = _kept(
-        plan, x, None if inputs.mask is None else np.broadcast_to(inputs.mask, sizes)[taps]
-    )
-    if keep is None:
+    mask = None if inputs.mask is None else np.broadcast_to(inputs.mask, sizes)[taps]
+    keep = kept(np, problem, x, mask)
+    if plan.alpha_axis is not None:
+        weights = weights_of(np, plan, x, keep)
+        keep = weights != 0
+    if plan.weighs_by_alpha:
+        wide = np.float64 if is_float(problem.dtype) else np.int64
+        counts, x = weights.sum(plan.pooled, wide, keepdims=True), weighted(np, x, weights)
+    elif keep is None:
         counts = np.full(boxes.shape_of(box), math.prod(x.shape[at] for at in plan.pooled))
     else:
         counts = keep.sum(axis=plan.pooled, keepdims=True)
@@ -46,6 +52,8 @@ def pool_piece(run: Run, plan: Plan, box: Box, piece: Box, inputs: Inputs) -> Se
             values,
             *(to_whole(plan, box, piece, _undilated(plan, i, x, sizes)) for i in found),
         ]
+    elif is_float(problem.dtype) and plan.weighs_by_alpha:
+        arrays = [pooled("sum", x)[0] / np.where(counts > 0, counts, 1)]
     elif is_float(problem.dtype):
         arrays = [*pooled("average", x)]
     elif problem.mode == "sum" or problem.dtype.itemsize < 8:
@@ -53,15 +61,6 @@ def pool_piece(run: Run, plan: Plan, box: Box, piece: Box, inputs: Inputs) -> Se
     else:  # A mean is exact, so its sum must not wrap.
         arrays = [*pooled("sum", x & 0xFFFFFFFF), *pooled("sum", x >> 32)]
     return [array[None] for array in (counts, *arrays)]
-
-
-def _kept(plan: Plan, x: Array, keep: Array | None) -> Array | None:
-    problem = plan.problem
-    if problem.skip_nan:
-        keep = ~np.isnan(x) if keep is None else keep & ~np.isnan(x)
-    if problem.nodata is not None:
-        keep = x != problem.nodata if keep is None else keep & (x != problem.nodata)
-    return keep
 
 
 def _undilated(plan: Plan, image: Array, taps: Array, sizes: boxes.Shape) -> Array:

@@ -1,0 +1,36 @@
+"""What the command line says of its jobs before they run."""
+
+from poolq.cli.display.terminal import say
+from poolq_shared import formats
+from poolq_shared.jobs.meaning import lost_in_output
+from poolq_shared.jobs.prepared import PreparedJob
+
+
+class Notices:
+    """Says each kind of thing once, of the first job that it holds for."""
+
+    def __init__(self) -> None:
+        self._said: set[object] = set()
+
+    def __call__(self, job: PreparedJob) -> None:
+        name, out = job.arguments.x, job.arguments.own_file
+        if "floor" not in self._said and (edges := _dropped_edges(job)):
+            say(f"{name}: floor mode drops edge elements ({edges}); --ceil-mode keeps them.")
+            self._said.add("floor")
+        lost = () if job.is_done else tuple(lost_in_output(job))
+        if out is not None and lost and (key := (formats.suffix_of(out), lost)) not in self._said:
+            say(f"{name}: a {key[0]} file cannot hold its {', '.join(lost)}.")
+            self._said.add(key)
+
+
+def _dropped_edges(job: PreparedJob) -> str:
+    """Where windows stop short of an edge which ceil mode would reach."""
+    pooling, plan = job.pooling, job.plans[0]
+    if pooling.ceil_mode or pooling.output_size or isinstance(pooling.pad, str):
+        return ""
+    dropped = {
+        f"axis {plan.layout[at] if plan.layout else at}": axis.size - axis.reach(0, axis.out)[1]
+        for at, axis in plan.axes.items()
+        if axis.bounds(axis.out, axis.out + 1)[0] < axis.size
+    }
+    return ", ".join(f"{count} on {name}" for name, count in dropped.items() if count)

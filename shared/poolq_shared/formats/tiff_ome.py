@@ -1,0 +1,104 @@
+"""OME-TIFF's sizes, positions, channels and annotations."""
+
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.units import UNITS, in_unit, unit_named
+from poolq_shared.formats import note
+from poolq_shared.formats.attributes import even_step
+from poolq_shared.formats.metadata import SPATIAL, Channel, Json, Metadata
+from poolq_shared.formats.tiff_fields import Stated
+
+_SIZES = {"T": "TimeIncrement", **{letter: f"PhysicalSize{letter}" for letter in SPATIAL}}
+_POSITIONS = {"T": "DeltaT", **{letter: f"Position{letter}" for letter in SPATIAL}}
+
+
+def read(tiff: Any, series: Any, stated: Stated) -> None:
+    root = ElementTree.fromstring(tiff.ome_metadata)
+    if len(images := root.findall("{*}Image")) != len(tiff.series):
+        return
+    image = images[[each is series for each in tiff.series].index(True)]
+    used = {each.get("ID") for each in image.findall("{*}AnnotationRef")}
+    for annotation in root.findall("{*}StructuredAnnotations/{*}MapAnnotation"):
+        if annotation.get("ID") in used:
+            stated.attributes |= {
+                m.get("K", ""): m.text or "" for m in annotation.iterfind(".//{*}M")
+            }
+    if description := image.findtext("{*}Description"):
+        stated.attributes["Description"] = description
+    name = image.get("Name", "")
+    stated.name = "" if name == "Image0" else name  # tifffile's own.
+    channels = [_channel(each) for each in image.findall("{*}Pixels/{*}Channel")]
+    stated.channels = channels if any(each != Channel() for each in channels) else []
+    planes = [each.attrib for each in image.findall("{*}Pixels/{*}Plane")]
+    for letter in _SIZES:
+        _read_axis(letter, image.findall("{*}Pixels")[0].attrib, planes, stated)
+
+
+def fields_of(axes: str, shape: Shape, metadata: Metadata, noted: Json) -> Json:
+    """tifffile's names for them. It has no size without a unit."""
+    fields: Json = {"Name": metadata.name} if metadata.name.isprintable() and metadata.name else {}
+    pages = [at for at, letter in enumerate(axes) if letter in "TCZ"]
+    numbers = np.indices([shape[at] for at in pages]).reshape(len(pages), -1) if pages else None
+    planes: Json = {}
+    for letter, own in metadata.by_letter(len(shape)).items():
+        if letter not in _SIZES or own.unit not in UNITS:
+            continue
+        size, position, symbol = _SIZES[letter], _POSITIONS[letter], UNITS[own.unit][0]
+        fields |= {size: abs(own.scale), f"{size}Unit": symbol}
+        if own.offset:
+            steps = np.zeros(1 if numbers is None else numbers.shape[1])
+            if numbers is not None and letter in "TZ":
+                steps = numbers[pages.index(axes.index(letter))]
+            planes[position] = (own.offset + own.scale * steps).tolist()
+            planes[f"{position}Unit"] = [symbol] * len(steps)
+    texts = note.in_texts(metadata.all_attributes)
+    texts = {
+        k: v for k, v in texts.items() if _is_for_xml(k) and _is_for_xml(v) and k != "Namespace"
+    }
+    fields |= {"Description": texts.pop("Description")} if "Description" in texts else {}
+    if "C" in axes or "S" not in axes:
+        fields["Channel"] = [_fields_of(each) for each in metadata.channels]
+    return {
+        k: v for k, v in (fields | {"Plane": planes, "MapAnnotation": texts | noted}).items() if v
+    }
+
+
+def _read_axis(letter: str, pixels: Json, planes: list[dict[str, str]], stated: Stated) -> None:
+    """Where the size is not stated, evenly spaced planes give it."""
+    size, position = _SIZES[letter], _POSITIONS[letter]
+    usual = "s" if letter == "T" else "um"
+    others = {"TheZ", "TheT", "TheC"} - {f"The{letter}"}
+    line = [p for p in planes if position in p and all(int(p[other]) == 0 for other in others)]
+    line.sort(key=lambda plane: int(plane.get(f"The{letter}", 0)))
+    places = np.array([float(plane[position]) for plane in line])
+    own = unit_named(line[0].get(f"{position}Unit", "s" if letter == "T" else "")) if line else ""
+    if size in pixels:
+        unit, scale = unit_named(pixels.get(f"{size}Unit", usual)), float(pixels[size])
+    elif step := even_step(places):
+        unit, scale = own, abs(step)
+    elif places[:1].any():
+        unit, scale = "", 1.0
+    else:
+        return
+    stated.place(letter, unit, scale, in_unit(float(places[0]), own, unit) if line else 0.0)
+
+
+def _channel(element: ElementTree.Element) -> Channel:
+    """Its colour is RGBA in a signed integer."""
+    colour = element.get("Color")
+    return Channel(element.get("Name", ""), f"{int(colour) % 2**32 >> 8:06X}" if colour else "")
+
+
+def _fields_of(channel: Channel) -> Json:
+    fields: Json = {"Name": channel.name} if channel.name and _is_for_xml(channel.name) else {}
+    if channel.colour and not channel.table:
+        fields["Color"] = int.from_bytes(bytes.fromhex(f"{channel.colour}FF"), signed=True)
+    return fields
+
+
+def _is_for_xml(text: str) -> bool:
+    return text.replace("\n", "").replace("\t", "").isprintable()
