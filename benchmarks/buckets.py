@@ -1,6 +1,6 @@
 """Times poolq from bucket to bucket beside other tools, with 30 ms added to each request.
 
-    python -m benchmarks.buckets [volume] [small] [memory] [--scale F]
+    python -m benchmarks.buckets [pyramid] [volume] [small] [memory] [--scale F]
 
 The S3 server, a proxy that delays and counts, and the contenders all share this host. Workers are
 warm. Contenders take turns, every result is checked, and a figure is the median of its rounds.
@@ -39,6 +39,7 @@ DELAY = 0.03
 MEAN = poolq.Pooling("average", (2, 2, 2), ceil_mode=True)
 GEM = poolq.Pooling("gem", output_size=1, layout="CHW")
 CHUNKS = (64, 128, 128)
+LEVELS = 5
 CODECS = [
     {"name": "bytes", "configuration": {"endian": "little"}},
     {"name": "blosc", "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "shuffle"}},
@@ -159,6 +160,40 @@ def volume(server: s3.S3, proxy, scale: float) -> None:
         )
 
 
+def pyramid(server: s3.S3, proxy, scale: float) -> None:
+    source, slab = write_volume(server, depth := max(round(8 * scale), 2) * 64)
+    levels = [open_zarr(server.endpoint, source)[:64].read().result(), slab]
+    while len(levels) <= LEVELS:
+        levels.append(plain_numpy.mean2(levels[-1]))
+
+    def with_tensorstore(requests: int, key: str) -> None:
+        """Holds each level in memory, and writes it while the next is made."""
+        level, writes = open_zarr(proxy.address(), source, None, requests), []
+        for number in range(LEVELS + 1):
+            made = ts.downsample(level, [2, 2, 2], "mean") if number else level
+            level = ts.array(made.read().result(), copy=False)
+            target = open_zarr(proxy.address(), f"{key}.zarr/{number}", level.shape, requests)
+            writes.append(target.write(level, can_reference_source_data_indefinitely=True))
+        for write in writes:
+            write.result()
+
+    def verify(name: str, key: str) -> None:
+        for number, level in enumerate(levels):
+            check_volume(server, name, f"{key}.zarr/{number}", level)
+        store = store_at(server.endpoint)
+        store.delete([each["path"] for each in store.list(f"{key}.zarr").collect()])
+
+    with warm_fleet() as fleet:
+        contenders = {
+            "poolq": lambda key: fleet.client.submit(
+                f"s3://lab/{source}", MEAN, out=f"s3://lab/{key}.zarr", levels=LEVELS
+            ).result(),
+            **{f"tensorstore, {n} requests": partial(with_tensorstore, n) for n in (32, 128)},
+        }
+        case = f"Level 0 and {LEVELS} more of a {depth}x1024x1024 uint16 Zarr"
+        race(case, contenders, verify, proxy, stored_bytes(server, source))
+
+
 def small(server: s3.S3, proxy, scale: float) -> None:
     maps = _RANDOM.random((round(2000 * scale), 256, 10, 10), np.float32)
     folder, near, far = secrets.token_hex(4), store_at(server.endpoint), store_at(proxy.address())
@@ -215,7 +250,7 @@ def peak_mib(process: psutil.Process) -> float:
 
 
 def main() -> None:
-    parts = {"volume": volume, "small": small, "memory": memory}
+    parts = {"pyramid": pyramid, "volume": volume, "small": small, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     parser.add_argument("--scale", type=float, default=1.0)

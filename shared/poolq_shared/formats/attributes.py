@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.arrays.units import unit_named
 from poolq_shared.formats import missing, note
 from poolq_shared.formats.interface import Source
 from poolq_shared.formats.metadata import (
-    SPATIAL,
     AxisScale,
+    Channel,
     Json,
     Metadata,
     as_json,
@@ -26,12 +25,13 @@ ELEMENT_SIZE = "element_size_um"  # Of z, y and x, for Fiji and ilastik.
 MOST_COORDINATES = 2**20
 # These name other arrays of the file, which an output does not have.
 _LINKS = ("coordinates", "grid_mapping", "ancillary_variables", "cell_measures", "bounds")
+_PACKING = ("scale_factor", 1), ("add_offset", 0)
 
 
 class Dimension(NamedTuple):
     name: str = ""
     coordinates: Array | None = None
-    unit: str = ""
+    attributes: Json | None = None  # Of the coordinates.
 
 
 def described(
@@ -54,10 +54,11 @@ def described(
     }
     source, metadata = missing.with_marker(source, own, fill), source.metadata
     own.pop(missing.FILL, None)
-    scales, uneven = _scales_of(dimensions)
+    scales, uneven = _scales_of(dimensions, is_noted=noted is not None)
     metadata = replace(
         source.metadata,
-        scales=metadata.scales or _with_element_size(scales, source.shape, own.get(ELEMENT_SIZE)),
+        scales=metadata.scales or scales,
+        channels=metadata.channels or _channels_of(dimensions),
         attributes=as_json(own),
         group_attributes=metadata.group_attributes or as_json(group),
         dropped=tuple(f"uneven coordinates of {name}" for name in uneven),
@@ -82,33 +83,39 @@ def even_step(values: Array) -> float | None:
     return step if step and error <= abs(step) / 100 + rounding else None
 
 
-def _scales_of(dimensions: Sequence[Dimension]) -> tuple[tuple[AxisScale, ...], list[str]]:
+def _scales_of(
+    dimensions: Sequence[Dimension], *, is_noted: bool
+) -> tuple[tuple[AxisScale, ...], list[str]]:
     """And the names of those whose coordinates no scale can state."""
     scales, uneven = [], []
-    for name, values, unit in dimensions:
-        own = axis_named(name)
+    for name, values, attributes in dimensions:
+        own, stated = axis_named(name), attributes or {}
         if values is not None and values.size and own.kind != "channel":
             step = 1.0 if values.size == 1 and values.dtype.kind in "iuf" else even_step(values)
             if step is None:
                 uneven.append(name)
-            else:
-                own = replace(own, scale=step, offset=float(values[0]))
-                own = replace(own, unit=unit_named(unit)) if values.size > 1 else own
+            elif values.size > 1 or not is_noted:  # The note has the size of a lone element.
+                factor, shift = (float(np.ravel(stated.get(k, v))[0]) for k, v in _PACKING)
+                own = replace(
+                    own,
+                    unit=unit_named(str(stated.get("units", ""))),
+                    scale=step * factor,
+                    offset=float(values[0]) * factor + shift,
+                    calendar=str(stated.get("calendar", "")),
+                )
         scales.append(own)
     return tuple(scales) if any(own != AxisScale() for own in scales) else (), uneven
 
 
-def _with_element_size(
-    scales: tuple[AxisScale, ...], shape: Shape, sizes: object
-) -> tuple[AxisScale, ...]:
-    if not isinstance(sizes, list) or not all(type(n) in (int, float) and n > 0 for n in sizes):
-        return scales
-    found = list(scales or (AxisScale(),) * len(shape))
-    places = [at for at, own in enumerate(found) if own.letter in SPATIAL] or range(len(shape))
-    for at, letter, size in zip(reversed(places), "xyz", reversed(sizes), strict=False):
-        if not found[at].has_size:
-            found[at] = AxisScale(found[at].name or letter, "space", "micrometer", float(size))
-    return tuple(found)
+def _channels_of(dimensions: Sequence[Dimension]) -> tuple[Channel, ...]:
+    """The coordinates of an axis of channels are their names."""
+    for name, values, _ in dimensions:
+        if values is not None and values.ndim == 1 and axis_named(name).kind == "channel":
+            names = (
+                n.decode(errors="replace") if isinstance(n, bytes) else n for n in values.tolist()
+            )
+            return tuple(Channel(str(each)) for each in names)
+    return ()
 
 
 def _unsigned(source: Source, attributes: Json) -> tuple[Source, Json]:

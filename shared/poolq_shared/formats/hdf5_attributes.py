@@ -26,7 +26,7 @@ from poolq_shared.formats.metadata import (
 
 # The libraries' own, which describe the file's structure.
 _INNER = re.compile(r"DIMENSION_L|REFERENCE_LIST$|_Netcdf4|_NCProperties$|_nc3_strict$|MATLAB_")
-_NO_VARIABLE = b"This is a netCDF dimension but not a netCDF variable"
+_NO_VARIABLE = b"This is a netCDF dimension but not a netCDF variable."
 # An attribute has 64 kB, unless it is text.
 _MOST_NUMBERS = 4096
 
@@ -36,6 +36,9 @@ def described(source: Source, dataset: Any) -> Source:
     while above.name != "/":
         above = above.parent
         group = _attributes_of(above) | group
+    mapping = str(own.get("grid_mapping", "/"))
+    if "/" not in mapping and isinstance(dataset.parent.get(mapping, getlink=True), h5py.HardLink):
+        own |= {k: v for k, v in _attributes_of(dataset.parent[mapping]).items() if k == "crs_wkt"}
     has_names = "DIMENSION_LIST" in dataset.attrs or "DIMENSION_LABELS" in dataset.attrs
     dimensions = list(map(_dimension, dataset.dims)) if has_names else []
     fill = dataset.fillvalue if dataset.chunks and dataset.dtype.kind == "f" else 0
@@ -70,7 +73,9 @@ def _write_dimensions(root: Any, dataset: Any, metadata: Metadata) -> None:
         stored = root.create_dataset(label, [dataset.shape[at]], "f8", track_times=False)
         if own.has_size or own.offset:
             stored[:] = own.offset + own.scale * np.arange(len(stored))
-            _write(stored, {"units": own.unit} if own.unit else {})
+            _write(
+                stored, {k: v for k, v in (("units", own.unit), ("calendar", own.calendar)) if v}
+            )
         stored.make_scale(label if own.has_size or own.offset else _NO_VARIABLE.decode())
         dataset.dims[at].attach_scale(stored)
 
@@ -83,17 +88,17 @@ def _dimension(dimension: Any) -> Dimension:
     is_unread = scale.external or scale.is_virtual or scale.size > MOST_COORDINATES
     if is_unread or bytes(np.bytes_(scale.attrs.get("NAME", b""))).startswith(_NO_VARIABLE):
         return Dimension(name)
-    return Dimension(name, np.asarray(scale[()]), str(_attributes_of(scale).get("units", "")))
+    return Dimension(name, np.asarray(scale[()]), _attributes_of(scale))
 
 
 def _attributes_of(item: Any) -> Json:
     found = {}
     for name in item.attrs:
-        if not _INNER.match(name):
+        if not _INNER.match(text := _plain(name)):
             with suppress(
                 OSError, TypeError
             ):  # It is of a type that JSON lacks, as a reference is.
-                found[name] = _plain(item.attrs[name])
+                found[text] = _plain(item.attrs[name])
     return found
 
 

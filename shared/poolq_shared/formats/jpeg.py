@@ -21,6 +21,7 @@ _KINDS = (("uint8", 1), ("uint8", 3))
 _LONGEST_SIDE = 65_500  # libjpeg's limit.
 _QUALITY = 95
 _MOST_DPI = 2**16 - 1
+_LONGEST_COMMENT = 65_500
 # Each block of 64 pixels takes at least a bit.
 _PIXELS_PER_BYTE = 512
 
@@ -41,6 +42,7 @@ def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     # Pillow gives 72 dpi to any picture with EXIF data.
     has_size = image.info.get("jfif_unit") or ExifTags.Base.XResolution in exif
     texts = {name: exif.get(tag) for name, tag in TEXT_TAGS.items()}
+    texts["Comment"] = image.info.get("comment", b"").decode(errors="replace").strip("\0")
     metadata = Metadata(
         scales=picture.scales_of(has_size and image.info.get("dpi")),
         icc=b"" if image.mode == "CMYK" else image.info.get("icc_profile") or b"",
@@ -59,7 +61,7 @@ def keeps(dtype: DType, shape: Shape, metadata: Metadata) -> Collection[Kind]:
         Kind.SIZE: picture.density_of(metadata, len(shape), "inch", _MOST_DPI),
         Kind.PROFILE: not (metadata.gamma or metadata.primaries),
         Kind.ATTRIBUTES: not metadata.name
-        and len(texts_of(metadata)) == len(metadata.all_attributes),
+        and len(texts_of(metadata)) + bool(_comment_of(metadata)) == len(metadata.all_attributes),
     }
     kept = {kind for kind, is_kept in stated.items() if is_kept}
     return kept | picture.kept_by_both(dtype, metadata) - {Kind.PALETTE}
@@ -75,4 +77,18 @@ def write(
         image = image.convert("RGBA").convert("RGB")
     (exif := Image.Exif()).update(texts_of(metadata))
     dpi = picture.density_of(metadata, arrays[0].ndim, "inch", _MOST_DPI) or (0, 0)
-    image.save(path, "JPEG", quality=_QUALITY, dpi=dpi, icc_profile=metadata.icc, exif=exif or b"")
+    image.save(
+        path,
+        "JPEG",
+        quality=_QUALITY,
+        dpi=dpi,
+        icc_profile=metadata.icc,
+        exif=exif or b"",
+        comment=_comment_of(metadata),
+    )
+
+
+def _comment_of(metadata: Metadata) -> bytes:
+    text = metadata.all_attributes.get("Comment")
+    encoded = text.encode(errors="replace") if isinstance(text, str) else b""
+    return encoded if len(encoded) < _LONGEST_COMMENT else b""

@@ -40,6 +40,7 @@ class AxisScale(msgspec.Struct, frozen=True, omit_defaults=True):
     unit: str = ""  # As OME-Zarr spells it, such as micrometer.
     scale: float = 1.0
     offset: float = 0.0
+    calendar: str = ""  # CF's, if the unit counts from a date.
 
     @property
     def has_size(self) -> bool:
@@ -59,6 +60,7 @@ class Channel(msgspec.Struct, frozen=True, omit_defaults=True):
     )
     window: tuple[float, float] | None = None  # The values shown darkest and brightest.
     table: bytes = b""  # RGB for 256 steps, unless they run evenly from black to `colour`.
+    fields: tuple[tuple[str, str], ...] = ()  # What else OME or GDAL says of it, such as its dye.
 
 
 class Geo(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -89,6 +91,7 @@ class Metadata(msgspec.Struct, frozen=True, omit_defaults=True):
     layout: str | None = None  # A letter for each axis, where they are known.
     # None, or one for each axis.
     scales: tuple[AxisScale, ...] = msgspec.field(default=(), name="rulers")
+    lone_axes: tuple[AxisScale, ...] = ()  # The z and t of a plane that has no such axes.
     palette: bytes = b""  # RGBA for each label, if the values are a palette's numbers.
     colours: Literal["", "rgb", "bands"] = ""  # What a pixel's samples are, where that is stated.
     alpha: Literal["", "straight", "premultiplied"] = ""  # Set if its last sample is opacity.
@@ -150,8 +153,9 @@ class Metadata(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def by_letter(self, rank: int) -> dict[str, AxisScale]:
         """The scales. One that a layout has put to another use, as z for channels, is left out."""
-        pairs = zip(self.letters(rank), self.scales, strict=False)
-        return {letter: own for letter, own in pairs if own.kind in ("", KINDS.get(letter))}
+        pairs = zip(letters := self.letters(rank), self.scales, strict=False)
+        lone = {own.letter: own for own in self.lone_axes if own.letter not in letters}
+        return lone | {letter: own for letter, own in pairs if own.kind in ("", KINDS.get(letter))}
 
 
 def as_json(attributes: Json) -> str:
@@ -181,11 +185,11 @@ def layout_of(names: Sequence[object]) -> str | None:
 
 
 def names_of(metadata: Metadata, rank: int) -> list[str | None]:
-    """A name of the file's own, such as lat, stays."""
+    """A name of the file's own, such as lat, stays, unless the layout gives its axis another use."""
     scales = metadata.scales or (AxisScale(),) * rank
     return [
         own.name
-        if own.name and own.name.lower() not in _LETTERS
+        if own.name and own.letter in (letter, UNNAMED)
         else None
         if letter == UNNAMED
         else letter.lower()

@@ -89,5 +89,13 @@ def _scale(stated: AxisScale, noted: AxisScale) -> AxisScale:
     """The note's is exact, where a format rounds."""
     size, offset = (in_unit(n, stated.unit, noted.unit) for n in (stated.scale, stated.offset))
     is_alike = not stated.has_size or math.isclose(abs(size), abs(noted.scale), rel_tol=1e-4)
-    is_there = not offset or math.isclose(offset, noted.offset, abs_tol=abs(noted.scale) / 1e3)
+    is_there = (
+        not offset
+        or math.isclose(offset, noted.offset)
+        or math.isclose(
+            offset * math.copysign(1, size * noted.scale),
+            noted.offset,
+            abs_tol=abs(noted.scale) / 1e3,
+        )
+    )
     return noted if is_alike and is_there else stated

@@ -43,7 +43,7 @@ class Attributes(NamedTuple):
         ome = {name: _at(version, name, value) for name, value in self.ome.items()}
         if version == "0.4" or not ome:
             return self.others | ome
-        return {"ome": {"version": version} | ome} | self.others
+        return self.others | {"ome": {"version": version} | ome}
 
 
 def parse(attributes: Json) -> Attributes:
@@ -123,10 +123,23 @@ def _axes_of(image: Json) -> list[Json]:
     ]
 
 
+def is_mirrored(metadata: Metadata) -> bool:
+    """A map's y runs against its rows. OME-Zarr has no such scale, so it gets the negated axis."""
+    return any(
+        own.scale < 0 and (metadata.geo or own.name.lower().startswith("lat"))
+        for own in metadata.scales
+    )
+
+
 def arrange(rank: int, metadata: Metadata) -> dict[int, AxisScale]:
     """An array's axes by position, in the order that OME-Zarr stores them, with names and kinds."""
     letters = in_zyx(metadata.layout, rank)
     scales = [_in_a_known_unit(own) for own in metadata.scales or (AxisScale(),) * rank]
+    if is_mirrored(metadata):
+        scales = [
+            replace(own, scale=-own.scale, offset=-own.offset) if own.scale < 0 else own
+            for own in scales
+        ]
     places = [_place_of(letter, own) for letter, own in zip(letters, scales, strict=True)]
     for axis, own in enumerate(scales):
         if not places[axis]:

@@ -23,7 +23,7 @@ def pooled_metadata(source: Metadata, plan: Plan) -> Metadata:
     rank, count = len(plan.output_shape), len(plan.pooled)
     layout = plan.layout or UNNAMED * (rank - count) + "ZYX"[-count:]
     if plan.problem.backward or source == _NOTHING:
-        return Metadata(layout, (), source.palette)
+        return Metadata(layout, palette=source.palette)
     steps, scales = [1.0] * rank, list(source.scales or (AxisScale(),) * rank)
     has_scales = len(source.scales) == rank
     for at, axis in plan.axes.items():
@@ -45,7 +45,8 @@ def pooled_metadata(source: Metadata, plan: Plan) -> Metadata:
         dropped=(),
     )
     if plan.pooling.color != "RAW" or {source.channel_axis, source.colour_axis} & {*plan.pooled}:
-        pooled = replace(pooled, colours="", alpha="", channels=(), omero="", icc=b"")
+        icc = source.icc if plan.pooling.color.startswith("RGB") else b""
+        pooled = replace(pooled, colours="", alpha="", channels=(), omero="", icc=icc)
     if plan.pooling.mode not in _KEEP_THE_RANGE:
         channels = tuple(replace(each, window=None) for each in pooled.channels)
         pooled = replace(pooled, channels=channels, omero="", alpha="")

@@ -42,7 +42,7 @@ def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     series = _chosen(tiff, options.key)
     page = series.keyframe
     source, axes = tiff_metadata.described(tiff_pages.open_series(file, series), tiff, series)
-    source = tiff_colours.as_seen(source, axes, page, options)
+    source = tiff_colours.as_seen(source, axes, series, options)
     if "YX" not in axes or options.is_literal:
         return source
     plane = page.imagelength, page.imagewidth
@@ -67,7 +67,8 @@ def _is_page_by_page(tiff: Any) -> bool:
     if first.kind == "imagej":
         return len(first) == 1 < len(tiff.pages) and first.size == first.keyframe.size
     alike = (
-        each.shape == first.keyframe.shape and each.dtype == first.dtype for each in tiff.series
+        each.size == first.keyframe.size and each.shape == first.shape and each.dtype == first.dtype
+        for each in tiff.series
     )
     return first.kind == "shaped" and len(tiff.series) > 1 and all(alike)
 

@@ -9,10 +9,10 @@ from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from poolq_shared.arrays.boxes import Box, Shape
-from poolq_shared.arrays.dtypes import DTYPES, Array, DType, native
-from poolq_shared.formats import display, views
+from poolq_shared.arrays.dtypes import Array, DType, native
+from poolq_shared.formats import display, tiff_tables, views
 from poolq_shared.formats.interface import ReadOptions, Source
-from poolq_shared.formats.metadata import AxisScale, Channel, Json, Metadata, axis_named
+from poolq_shared.formats.metadata import Json, Metadata
 from poolq_shared.formats.missing import marker_for
 
 _ALPHAS = {EXTRASAMPLE.UNASSALPHA: "straight", EXTRASAMPLE.ASSOCALPHA: "premultiplied"}
@@ -20,19 +20,13 @@ _JPEGS = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION
 _COEFFICIENTS, _REFERENCE, _INK_SET = 529, 532, 332
 
 
-def as_seen(source: Source, axes: str, page: Any, options: ReadOptions) -> Source:
-    model, dtype, tiff = page.photometric, native(source.dtype), page.parent
-    is_measured = tiff.is_imagej or tiff.is_ome or bool(source.metadata.channels)
-    is_palette, labels = model == PHOTOMETRIC.PALETTE, options.labels
-    if page.colormap is not None and page.samplesperpixel == 1:
-        colours = _colours_of(page.colormap)
-        if options.is_literal:
-            return _coloured(source, colours, None) if is_palette and not labels else source
-        if is_palette or tiff.is_imagej or len(colours) == 2**page.bitspersample:
-            return _with_table(source, colours, is_measured, labels)
+def as_seen(source: Source, axes: str, series: Any, options: ReadOptions) -> Source:
+    page, tiff = series.keyframe, series.parent
+    model, dtype, samples = page.photometric, native(source.dtype), page.samplesperpixel
+    if page.colormap is not None and samples == 1:
+        return tiff_tables.with_table(source, series, options)
     if options.is_literal:
         return source
-    samples = page.samplesperpixel
     axis = next(
         (at for at in map(axes.find, "SC") if at >= 0 and source.shape[at] == samples), None
     )
@@ -43,9 +37,9 @@ def as_seen(source: Source, axes: str, page: Any, options: ReadOptions) -> Sourc
         if (dtype.kind == "u" and not tiff.is_imagej) or (dtype.kind == "b" and not page.is_shaped):
             source = _inverted(source, axis, page.bitspersample)
         elif samples == 1:
-            source = _shown_as(source, display.INVERTED)
-    is_grey = model in (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK)
-    if is_grey and page.bitspersample in (2, 4) and not labels:  # As PNG's are.
+            source = tiff_tables.shown_as(source, display.INVERTED)
+    is_grey = model in (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK) and not source.metadata.geo
+    if is_grey and page.bitspersample in (2, 4) and not options.labels:  # As PNG's are.
         stretch, narrow = np.uint8(255 // (2**page.bitspersample - 1)), source
         nodata = source.metadata.nodata and source.metadata.nodata * int(stretch)
         source = views.viewed(source, lambda box: narrow.read(box) * stretch, nodata=nodata)
@@ -68,7 +62,7 @@ def with_mask(source: Source, axes: str, mask: Source) -> Source:
         )
     if metadata.alpha or dtype.kind == "b":
         return source
-    plain = _with_sample_axis(source) if metadata.colour_axis is None else source
+    plain = views.with_sample_axis(source) if metadata.colour_axis is None else source
     axis = plain.metadata.colour_axis or 0
 
     def read(box: Box) -> Array:
@@ -137,10 +131,11 @@ def _with_samples(source: Source, axis: int, page: Any) -> Source:
         PHOTOMETRIC.CIELAB: _from_lab,
         PHOTOMETRIC.ICCLAB: _from_lab,
     }
-    convert = _from_cmyk if is_cmyk else models.get(model)
+    is_palette = model == PHOTOMETRIC.PALETTE and page.colormap is not None
+    convert = _from_cmyk if is_cmyk else _from_palette if is_palette else models.get(model)
+    used = 4 if is_cmyk else 1 if is_palette else 3
     metadata = source.metadata
-    if convert and not is_rgb and count >= 3 and dtype.name in ("uint8", "uint16"):
-        used = 4 if is_cmyk else 3
+    if convert and not is_rgb and count >= used and dtype.name in ("uint8", "uint16"):
 
         def to_rgb(pixels: Array) -> Array:
             rgb = (
@@ -151,8 +146,15 @@ def _with_samples(source: Source, axis: int, page: Any) -> Source:
         source, is_rgb = views.by_pixel(source, axis, count - used + 3, dtype, to_rgb), True
         icc = metadata.icc if model == PHOTOMETRIC.YCBCR else b""
         metadata = replace(source.metadata, nodata=None, icc=icc, channels=())
+    if not _ALPHAS.keys().isdisjoint(page.extrasamples[:-1]):
+        metadata = replace(metadata, dropped=("alpha, which is not its last band",))
     colours = "rgb" if is_rgb else "bands"
     return source._replace(metadata=replace(metadata, colours=colours, alpha=alpha))
+
+
+def _from_palette(numbers: Array, page: Any) -> Array:
+    colours = tiff_tables.colours_of(page.colormap)
+    return np.asarray(colours[numbers[..., 0]] / np.float32(np.iinfo(colours.dtype).max))
 
 
 def _from_cmyk(inks: Array, page: Any) -> Array:
@@ -190,70 +192,3 @@ def _inverted(source: Source, axis: int | None, bits: int) -> Source:
         return views.viewed(source, lambda box: source.read(box) ^ most, nodata=nodata)
     first = np.where(np.arange(source.shape[axis]) == 0, most, dtype.type(0))
     return views.by_pixel(source, axis, source.shape[axis], dtype, lambda pixels: pixels ^ first)
-
-
-def _with_table(source: Source, colours: Array, is_measured: bool, labels: bool) -> Source:
-    """A table that runs smoothly from black, or from white, displays measured values."""
-    rgb = (colours >> 8 * (colours.itemsize - 1)).astype(np.uint8)
-    if labels:
-        return source._replace(metadata=replace(source.metadata, palette=display.as_palette(rgb)))
-    steps = np.diff(rgb.astype(int), axis=0)
-    is_smooth = len(rgb) >= 256 and np.abs(steps).max() <= 4
-    is_ramp = is_smooth and (
-        steps.min() >= 0 == rgb[0].max() or steps.max() <= 0 == (~rgb[0]).max()
-    )
-    if is_measured or is_ramp:
-        shown = _shown_as(source, display.channel_shown_by(rgb))
-        return views.viewed(shown, shown.read)
-    return _coloured(source, colours, source.metadata.nodata)
-
-
-def _coloured(source: Source, colours: Array, nodata: float | None) -> Source:
-    if nodata is not None:
-        alpha = (np.arange(len(colours)) != nodata) * colours.dtype.type(
-            np.iinfo(colours.dtype).max
-        )
-        colours = np.column_stack([colours, alpha])
-    plain = _with_sample_axis(source)
-    coloured = views.by_pixel(
-        plain,
-        len(source.shape),
-        colours.shape[1],
-        DTYPES[colours.dtype.name],
-        lambda n: colours[n[..., 0].astype(np.intp)],
-    )
-    alpha_kind = "" if nodata is None else "straight"
-    metadata = replace(plain.metadata, colours="rgb", alpha=alpha_kind, nodata=None)
-    return coloured._replace(metadata=metadata)
-
-
-def _shown_as(source: Source, shown: Channel) -> Source:
-    """A file whose channels have tables of their own keeps those."""
-    axis, channels = source.metadata.channel_axis, source.metadata.channels
-    channels = channels or (Channel(),) * (1 if axis is None else source.shape[axis])
-    if len(channels) == 1 or not any(map(display.is_coloured, channels)):
-        channels = tuple(replace(each, colour=shown.colour, table=shown.table) for each in channels)
-    is_plain = all(
-        replace(each, colour="") == Channel() for each in channels
-    ) and not display.is_coloured(shown)
-    return source._replace(metadata=replace(source.metadata, channels=() if is_plain else channels))
-
-
-def _with_sample_axis(source: Source) -> Source:
-    layout, scales = source.metadata.layout, source.metadata.scales
-    letter = "S" if layout and "C" in layout else "C"
-    if layout is None and not scales:
-        scales = (*[AxisScale()] * (len(source.shape) - 2), axis_named("y"), axis_named("x"))
-    own = axis_named("c") if letter == "C" else AxisScale()
-    metadata = replace(
-        source.metadata, layout=layout and layout + letter, scales=scales and (*scales, own)
-    )
-    return views.with_axes_of_one(source, (*source.shape, 1))._replace(metadata=metadata)
-
-
-def _colours_of(colormap: Array) -> Array:
-    """RGB for each number, as uint8 if that is all the file's 16 bits hold."""
-    for factor in (1, 256, 257):
-        if colormap.max() <= 255 * factor and not (colormap % factor).any():
-            return (colormap.T // factor).astype(np.uint8)
-    return colormap.T

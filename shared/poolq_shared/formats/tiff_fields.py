@@ -17,6 +17,7 @@ class Stated:
     attributes: Json = field(default_factory=dict)
     geo: Geo | None = None
     name: str = ""
+    dropped: list[str] = field(default_factory=list)
 
     def place(self, letter: str, unit: object, scale: float, offset: float = 0.0) -> None:
         if scale and math.isfinite(scale) and math.isfinite(offset):

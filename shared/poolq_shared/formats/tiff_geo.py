@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from typing import Any
 from xml.etree import ElementTree
 
@@ -12,7 +13,7 @@ from poolq_shared.formats.metadata import Channel, Geo, Metadata
 from poolq_shared.formats.tiff_fields import Stated
 
 _SCALE, _POINTS, _MATRIX, _KEYS, _NUMBERS, _TEXT = 33550, 33922, 34264, 34735, 34736, 34737
-_ITEMS = 42112
+_ITEMS, _RPC = 42112, 50844
 _MODEL, _RASTER, _LINEAR_UNIT = 1024, 1025, 3076
 _GEOGRAPHIC = _PIXEL_IS_POINT = 2
 _UNITS = {9001: "meter", 9002: "foot", 9036: "kilometer"}
@@ -28,6 +29,7 @@ def read(tiff: Any, series: Any, stated: Stated) -> None:
     )
     if matrix or points:
         _read_place(size, points, matrix, Geo(keys, numbers, tags.valueof(_TEXT, "")), stated)
+    stated.dropped += ["rational polynomial coefficients"] * (_RPC in tags)
     if text := tags.valueof(_ITEMS):
         _read_items(ElementTree.fromstring(text), series.keyframe.samplesperpixel, stated)
 
@@ -35,8 +37,15 @@ def read(tiff: Any, series: Any, stated: Stated) -> None:
 def tags_of(shape: Shape, metadata: Metadata) -> list[tuple[Any, ...]]:
     """As `TiffWriter.write` takes them."""
     geo, scales = metadata.geo, metadata.by_letter(len(shape))
+    is_raster = geo or metadata.nodata is not None or metadata.colours == "bands"
+    items = (
+        _items_of(shape, metadata)
+        if is_raster or "scale_factor" in metadata.all_attributes
+        else b""
+    )
+    described = [(_ITEMS, "s", 0, items, True)] if items else []
     if geo is None or not {"X", "Y"} <= scales.keys():
-        return []
+        return described
     x, y, centre = scales["X"], scales["Y"], _centre(geo)
     left, top = (own.offset - centre * own.scale for own in (x, y))
     values: dict[int, Any] = {_NUMBERS: geo.numbers}
@@ -52,8 +61,8 @@ def tags_of(shape: Shape, metadata: Metadata) -> list[tuple[Any, ...]]:
         values |= {_SCALE: (x.scale, -y.scale, 0), _POINTS: (0, 0, 0, left, top, 0)}
     tags = [(tag, "d", len(each), each, True) for tag, each in values.items() if each]
     tags += [(_KEYS, "H", len(geo.keys), geo.keys, True)] if geo.keys else []
-    texts = {_TEXT: geo.text.encode(), _ITEMS: _items_of(shape, metadata)}
-    return tags + [(tag, "s", 0, text, True) for tag, text in texts.items() if text]
+    tags += [(_TEXT, "s", 0, geo.text.encode(), True)] if geo.text else []
+    return tags + described
 
 
 def _key(geo: Geo, wanted: int) -> int | None:
@@ -88,8 +97,8 @@ def _read_place(size: Any, points: Any, matrix: Any, geo: Geo, stated: Stated) -
 
 
 def _read_items(root: ElementTree.Element, bands: int, stated: Stated) -> None:
-    """Of a band's own items, only those with a role are read: the rest are mostly statistics."""
     by_role: dict[str, dict[int, str]] = {}
+    by_band: dict[int, list[tuple[str, str]]] = defaultdict(list)
     for item in root.iterfind("Item"):
         if "role" in item.attrib:
             by_role.setdefault(item.attrib["role"], {})[int(item.get("sample", 0))] = (
@@ -97,8 +106,13 @@ def _read_items(root: ElementTree.Element, bands: int, stated: Stated) -> None:
             )
         elif item.attrib.keys() == {"name"}:
             stated.attributes[item.attrib["name"]] = item.text or ""
-    if names := by_role.get("description"):
-        stated.channels = [Channel(names.get(band, "")) for band in range(bands)]
+        elif item.attrib.keys() == {"name", "sample"} and "STATISTICS_" not in item.attrib["name"]:
+            by_band[int(item.attrib["sample"])].append((item.attrib["name"], item.text or ""))
+    names = by_role.get("description", {})
+    if (names or by_band) and not stated.channels:
+        stated.channels = [
+            Channel(names.get(n, ""), fields=tuple(by_band[n])) for n in range(bands)
+        ]
     for role in _ROLES.keys() & by_role.keys():
         values = [text if role == "unittype" else float(text) for text in by_role[role].values()]
         stated.attributes[_ROLES[role]] = values[0] if len(set(values)) == 1 else values
@@ -115,6 +129,8 @@ def _items_of(shape: Shape, metadata: Metadata) -> bytes:
 
     for band, channel in enumerate(metadata.channels):
         add(channel.name, name="DESCRIPTION", sample=str(band), role="description")
+        for field, text in channel.fields:
+            add(text, name=field, sample=str(band))
     for role, name in _ROLES.items():
         values = attributes.pop(name, [])
         each = values if isinstance(values, list) else [values] * bands

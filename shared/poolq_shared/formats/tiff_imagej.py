@@ -31,7 +31,7 @@ def suits(axes: str, shape: Shape, dtype: DType, metadata: Metadata) -> bool:
     is_rgb = dtype == np.uint8 and shape[-1] == 3 and metadata.colours != "bands"
     if not _AXES.fullmatch(axes) or dtype.name not in _DTYPES or ("S" in axes and not is_rgb):
         return False
-    if metadata.geo or metadata.palette:
+    if metadata.geo or metadata.palette or shape[-1] == 1:  # tifffile would take that for samples.
         return False
     return bool(metadata.channels) or any(
         own.has_size if letter in "TZ" else own.unit in LENGTHS and own.unit not in _ON_PAPER
@@ -45,11 +45,16 @@ def read(tiff: Any, series: Any, stated: Stated) -> None:
     stated.attributes |= fields.get("Properties", {})
     if fields.get("cf") == _STRAIGHT_LINE:
         stated.attributes |= {"add_offset": fields["c0"], "scale_factor": fields["c1"]}
+        stated.attributes |= {"units": fields["vunit"]} if "vunit" in fields else {}
     if "finterval" in fields:
         stated.place("T", fields.get("tunit", "second"), float(fields["finterval"]))
     unit, (across, down) = fields.get("unit"), series.keyframe.resolution
     sizes = {"X": 1 / across, "Y": 1 / down} if unit else {}
-    sizes |= {"Z": float(fields.get("spacing", 1))} if unit or "spacing" in fields else {}
+    sizes |= (
+        {"Z": float(fields.get("spacing", 1))}
+        if "spacing" in fields or (unit and "Z" in series.axes)
+        else {}
+    )
     for letter, size in sizes.items():
         name = letter.lower()
         origin = float(fields.get(f"{name}origin", 0))
@@ -72,7 +77,16 @@ def fields_of(axes: str, shape: Shape, metadata: Metadata, noted: Json) -> Json:
             own |= {f"{name}unit".removeprefix("x"): _spelt(scale.unit)} if scale.has_size else {}
         if letter in "ZYX" and scale.offset and scale.scale > 0:
             own[f"{name}origin"] = -scale.offset / scale.scale
-    if isinstance(info := metadata.all_attributes.get("Info"), str):
+    attributes = metadata.all_attributes
+    line = attributes.get("add_offset", 0), attributes.get("scale_factor")
+    if all(type(each) in (int, float) for each in line):
+        own |= {"cf": _STRAIGHT_LINE, "c0": line[0], "c1": line[1]}
+        own |= (
+            {"vunit": unit}
+            if re.fullmatch("[ -~]+", unit := str(attributes.get("units", "")))
+            else {}
+        )
+    if isinstance(info := attributes.get("Info"), str):
         own["Info"] = info
     if any(each.name for each in channels):
         planes = math.prod(shape[: axes.index("Y")])

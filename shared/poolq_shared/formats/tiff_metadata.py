@@ -66,6 +66,8 @@ def described(source: Source, tiff: Any, series: Any) -> tuple[Source, str]:
         geo=stated.geo,
         name=stated.name,
         attributes=as_json(stated.attributes),
+        lone_axes=tuple(own for k, own in stated.scales.items() if k in "ZT" and k not in letters),
+        dropped=tuple(stated.dropped),
     )
     return source._replace(metadata=note.with_note(metadata, source.shape, noted)), axes
 

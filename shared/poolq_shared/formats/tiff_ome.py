@@ -1,5 +1,6 @@
 """OME-TIFF's sizes, positions, channels and annotations."""
 
+import re
 from typing import Any
 from xml.etree import ElementTree
 
@@ -14,6 +15,10 @@ from poolq_shared.formats.tiff_fields import Stated
 
 _SIZES = {"T": "TimeIncrement", **{letter: f"PhysicalSize{letter}" for letter in SPATIAL}}
 _POSITIONS = {"T": "DeltaT", **{letter: f"Position{letter}" for letter in SPATIAL}}
+_OF_A_CHANNEL = re.compile(
+    "((Emission|Excitation)Wavelength|PinholeSize)(Unit)?|Fluor|NDFilter|AcquisitionMode"
+    "|ContrastMethod|IlluminationType"
+)
 
 
 def read(tiff: Any, series: Any, stated: Stated) -> None:
@@ -49,9 +54,9 @@ def fields_of(axes: str, shape: Shape, metadata: Metadata, noted: Json) -> Json:
             continue
         size, position, symbol = _SIZES[letter], _POSITIONS[letter], UNITS[own.unit][0]
         fields |= {size: abs(own.scale), f"{size}Unit": symbol}
-        if own.offset:
+        if own.offset or own.scale < 0:
             steps = np.zeros(1 if numbers is None else numbers.shape[1])
-            if numbers is not None and letter in "TZ":
+            if numbers is not None and letter in "TZ" and letter in axes:
                 steps = numbers[pages.index(axes.index(letter))]
             planes[position] = (own.offset + own.scale * steps).tolist()
             planes[f"{position}Unit"] = [symbol] * len(steps)
@@ -76,10 +81,14 @@ def _read_axis(letter: str, pixels: Json, planes: list[dict[str, str]], stated: 
     line.sort(key=lambda plane: int(plane.get(f"The{letter}", 0)))
     places = np.array([float(plane[position]) for plane in line])
     own = unit_named(line[0].get(f"{position}Unit", "s" if letter == "T" else "")) if line else ""
+    step = even_step(places)
+    if step is None and len(set(places)) > 1 and size not in pixels:
+        stated.dropped.append(f"uneven coordinates of {letter.lower()}")
     if size in pixels:
         unit, scale = unit_named(pixels.get(f"{size}Unit", usual)), float(pixels[size])
-    elif step := even_step(places):
-        unit, scale = own, abs(step)
+        scale = -scale if line and places[-1] < places[0] else scale
+    elif step:
+        unit, scale = own, step
     elif places[:1].any():
         unit, scale = "", 1.0
     else:
@@ -90,11 +99,14 @@ def _read_axis(letter: str, pixels: Json, planes: list[dict[str, str]], stated: 
 def _channel(element: ElementTree.Element) -> Channel:
     """Its colour is RGBA in a signed integer."""
     colour = element.get("Color")
-    return Channel(element.get("Name", ""), f"{int(colour) % 2**32 >> 8:06X}" if colour else "")
+    fields = tuple(each for each in element.attrib.items() if _OF_A_CHANNEL.fullmatch(each[0]))
+    rgb = f"{int(colour) % 2**32 >> 8:06X}" if colour else ""
+    return Channel(element.get("Name", ""), rgb, fields=fields)
 
 
 def _fields_of(channel: Channel) -> Json:
     fields: Json = {"Name": channel.name} if channel.name and _is_for_xml(channel.name) else {}
+    fields |= {k: v for k, v in channel.fields if _OF_A_CHANNEL.fullmatch(k) and _is_for_xml(v)}
     if channel.colour and not channel.table:
         fields["Color"] = int.from_bytes(bytes.fromhex(f"{channel.colour}FF"), signed=True)
     return fields

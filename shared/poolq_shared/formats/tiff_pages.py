@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+import imagecodecs
 import numpy as np
 
 from poolq_shared.arrays.boxes import Box, Shape, cells, count, overlap, shape_of, slices
@@ -12,10 +13,12 @@ from poolq_shared.errors import NetworkNotRead
 from poolq_shared.formats import raw
 from poolq_shared.formats.interface import Source, decoded_whole, require_bytes
 from poolq_shared.formats.metadata import Metadata
+from poolq_shared.formats.missing import marker_for
 from poolq_shared.storage.remote import prefetch
 
 # Far beyond what a blank image reaches with the best of TIFF's compressions.
 _MAX_RATIO = 2**18
+_LERC = 34887
 
 
 def open_series(file: BinaryIO, series: Any) -> Source:
@@ -103,14 +106,25 @@ def _require_segments(page: Any, size: int) -> None:
 
 def _decode(file: BinaryIO, page: Any, box: Box, out: Array) -> None:
     first = page.keyframe
+    blank = marker_for(first.tags.valueof("GDAL_NODATA"), out.dtype) or 0
     for number, covered in _segments(first, box):
         shared = overlap(box, covered)
         data = _segment_bytes(file, page, number)
         segment, _, _ = first.decode(
             data, number, jpegtables=page.jpegtables, jpegheader=first.jpegheader
         )
-        values = first.nodata if segment is None else segment[None][slices(shared, covered)]
+        if segment is not None and first.compression == _LERC and out.dtype.kind == "f":
+            segment = _with_nan(segment, data)
+        values = blank if segment is None else segment[None][slices(shared, covered)]
         out[slices(shared, box)] = values
+
+
+def _with_nan(segment: Array, data: Any) -> Array:
+    """LERC keeps NaN as a mask, which tifffile does not read."""
+    _, valid = imagecodecs.lerc_decode(data, masks=True)
+    if valid is None:
+        return segment
+    return np.where(np.reshape(valid, (*segment.shape[:3], -1)), segment, np.nan)
 
 
 def _segment_bytes(file: BinaryIO, page: Any, number: int) -> bytes | None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from poolq_shared.arrays.boxes import Box, Shape, shape_of
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.formats.interface import Source
+from poolq_shared.formats.metadata import AxisScale, axis_named
 
 T = TypeVar("T")
 
@@ -81,3 +82,15 @@ def with_axes_of_one(source: Source, shape: Shape) -> Source:
     chunks = source.chunks and moved(source.chunks, source.shape, shape, 1)
     metadata = replace(source.metadata, layout=None, scales=())
     return source._replace(shape=shape, read=read, chunks=chunks, metadata=metadata)
+
+
+def with_sample_axis(source: Source) -> Source:
+    layout, scales = source.metadata.layout, source.metadata.scales
+    letter = "S" if layout and "C" in layout else "C"
+    if layout is None and not scales:
+        scales = (*[AxisScale()] * (len(source.shape) - 2), axis_named("y"), axis_named("x"))
+    own = axis_named("c") if letter == "C" else AxisScale()
+    metadata = replace(
+        source.metadata, layout=layout and layout + letter, scales=scales and (*scales, own)
+    )
+    return with_axes_of_one(source, (*source.shape, 1))._replace(metadata=metadata)

@@ -64,11 +64,11 @@ def _dimension(folder: Tree, owner: str, name: str, size: int) -> Dimension:
         array = array_at(folder, path)
         if (
             array.shape == (size,)
-            and array.nbytes <= 8 * size
+            and array.nbytes <= 256 * size
             and array.chunks[0] <= MOST_COORDINATES
         ):
             values = _as_stored(folder, path, array).read(((0, size),))
-            return Dimension(name, values, str(array.attrs.get("units", "")))
+            return Dimension(name, values, dict(array.attrs))
     return Dimension(name)
 
 

@@ -9,10 +9,9 @@ from poolq_shared.errors import NetworkNotRead, NotFound, Unsupported
 from poolq_shared.formats import ome
 from poolq_shared.formats.chunking import Chunking
 from poolq_shared.formats.dataset import Dataset, DatasetImage
-from poolq_shared.formats.interface import choose_key
 from poolq_shared.formats.metadata import Json
 from poolq_shared.formats.zarr_arrays import array_at, open_array
-from poolq_shared.formats.zarr_tree import Node, arrays_below, node_at
+from poolq_shared.formats.zarr_tree import Node, node_at, only_array
 from poolq_shared.host import threads
 from poolq_shared.storage.interface import Names, Tree
 from poolq_shared.storage.locations import HIDDEN, ZARR_ROOTS
@@ -26,7 +25,7 @@ def read_dataset(folder: Tree, key: str | None) -> Dataset | None:
     root = (key or "").strip("/")
     node = node_at(folder, root)
     if node and not node.is_array and not root and _ROOTS.isdisjoint(node.attributes.ome):
-        node = node_at(folder, root := choose_key(None, list(arrays_below(folder, ""))))
+        node = node_at(folder, root := only_array(folder))
     if node is None or _ROOTS.isdisjoint(node.attributes.ome):
         return None
     nodes, files = _walk(folder, root)

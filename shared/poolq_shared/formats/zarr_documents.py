@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numcodecs
 import zarr
+from msgspec.structs import replace
 from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
 from poolq_shared.arrays.boxes import Shape
@@ -46,6 +47,8 @@ def documents_of(
     documents = group_documents("", ome.Attributes({}, group), options) if has_group else {}
     names = names_of(metadata, rank) if metadata.layout else None
     own = attributes.of_array(metadata, first.dtype, has_group=has_group)
+    if has_group and FILL in own and first.dtype.kind == "f":  # xarray would want it in base64.
+        own["missing_value"] = own.pop(FILL)
     own |= note_of(first.shape, metadata, "attributes", "group_attributes")
     for name, spec in zip(ARRAY_NAMES if has_group else [""], specs, strict=True):
         documents |= _array_documents(
@@ -59,6 +62,9 @@ def level_attributes(spec: ArraySpec, order: Sequence[int]) -> Json:
     metadata, shape = spec.metadata, tuple(spec.shape[at] for at in order)
     stated = ["scales", "omero", "name", "attributes", "group_attributes"]
     stated += [] if any(each.table for each in metadata.channels) else ["channels"]
+    if ome.is_mirrored(metadata):
+        stated.remove("scales")
+        metadata = replace(metadata, scales=tuple(metadata.scales[at] for at in order))
     own = attributes.of_array(metadata, spec.dtype, has_group=True)
     return own | note_of(shape, metadata, *stated)
 

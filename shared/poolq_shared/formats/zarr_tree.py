@@ -45,7 +45,7 @@ def find(folder: Tree, key: str | None) -> tuple[str, Metadata | None]:
         return "", None
     path = (key or "").strip("/")
     if not path and not (root and root.levels):
-        path = choose_key(None, _without_coordinates(folder, list(arrays_below(folder, ""))))
+        path = only_array(folder)
     node = node_at(folder, path)
     if node and node.levels:
         finest, metadata = next(iter(node.levels.items()))
@@ -62,13 +62,14 @@ def find(folder: Tree, key: str | None) -> tuple[str, Metadata | None]:
             return join(group, level), metadata
     if node and node.is_array:
         return path, None
-    names = root.levels if root and root.levels else arrays_below(folder, "")
+    names = root.levels if root and root.levels else _arrays_below(folder, "")
     listed = ", ".join(names) or "no array"
     raise NotFound(f"there is no array called {key!r}; the folder holds {listed}")
 
 
-def _without_coordinates(folder: Tree, names: list[str]) -> list[str]:
-    """If that leaves one, as it does of an xarray dataset of one variable."""
+def only_array(folder: Tree) -> str:
+    """Or image. The coordinates of an xarray dataset do not count."""
+    names = list(_arrays_below(folder, ""))
 
     def is_coordinate(name: str) -> bool:
         found = document(folder, join(name, "zarr.json")) or {}
@@ -78,17 +79,17 @@ def _without_coordinates(folder: Tree, names: list[str]) -> list[str]:
         return axes in ([], [basename(name)])
 
     arrays = [name for name in names if len(names) == 1 or not is_coordinate(name)]
-    return arrays if len(arrays) == 1 else names
+    return choose_key(None, arrays if len(arrays) == 1 else names)
 
 
-def arrays_below(folder: Tree, path: str) -> Iterator[str]:
+def _arrays_below(folder: Tree, path: str) -> Iterator[str]:
     """Every array below a group. An image's levels count as one."""
     for name in folder.names(path).folders:
         node = node_at(folder, child := join(path, name))
         if node and (node.is_array or node.levels):
             yield child
         elif node:
-            yield from arrays_below(folder, child)
+            yield from _arrays_below(folder, child)
 
 
 def node_at(folder: Tree, path: str) -> Node | None:

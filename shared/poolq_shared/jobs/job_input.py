@@ -13,6 +13,7 @@ from poolq_shared.formats import slice_volume
 from poolq_shared.formats.dataset import Dataset
 from poolq_shared.formats.held import source_of_array
 from poolq_shared.formats.interface import Source
+from poolq_shared.formats.metadata import Kind, Metadata
 from poolq_shared.host import threads
 from poolq_shared.host.cores import usable_cores
 from poolq_shared.jobs import voxels
@@ -98,7 +99,7 @@ def _of_slices(arguments: Arguments) -> JobInput:
     with _open(arguments, parts[0]) as first:
         shape, dtype = (*axes.values(), *first.shape), native(first.dtype)
 
-    def check(part: File) -> None:
+    def check(part: File) -> Metadata:
         with _open(arguments, part) as each:
             if (each.shape, native(each.dtype)) != (first.shape, dtype):
                 raise ParameterMismatch(
@@ -106,10 +107,19 @@ def _of_slices(arguments: Arguments) -> JobInput:
                     f"{parts[0].place} is {dtype} of shape {first.shape}; the slices of a volume "
                     "must be alike"
                 )
+            own, usual = each.metadata, first.metadata
+            for kind, name in (Kind.NODATA, "nodata"), (Kind.PALETTE, "palette"):
+                is_overruled = kind == Kind.NODATA and arguments.pooling.nodata is not None
+                if repr(getattr(own, name)) != repr(getattr(usual, name)) and not is_overruled:
+                    raise ParameterMismatch(
+                        f"{part.place} has another {kind} than {parts[0].place}; the slices of a "
+                        "volume must be alike"
+                    )
+            return Metadata(lone_axes=own.lone_axes, channels=own.channels)
 
-    threads.each(check, parts[1:], at_once)
+    slices = [first.metadata, *threads.gather(check, parts[1:], at_once)]
     try:
-        metadata = voxels.of_slices("".join(axes), first)
+        metadata = voxels.of_slices(axes, first, slices)
     except PoolqError as error:
         raise formats.named(parts[0].place, error) from error
     source = slice_volume.joined(

@@ -21,7 +21,7 @@ from poolq_shared.jobs.job_input import JobInput
 from poolq_shared.jobs.meaning import hinted_layout, with_meaning
 from poolq_shared.jobs.prepared import PreparedJob
 from poolq_shared.jobs.pyramid import Pyramid, for_pyramid, plan_label, plan_pyramid
-from poolq_shared.jobs.voxels import auto_kernel, guessed_layout, with_voxel_size
+from poolq_shared.jobs.voxels import auto_kernel, guessed_layout, with_element_size, with_voxel_size
 from poolq_shared.limits import (
     MAX_FILE_BYTES,
     MAX_TENSOR_BYTES,
@@ -92,6 +92,10 @@ def _with_axes(arguments: Arguments, pooling: Pooling, source: Source) -> tuple[
         layout = guessed_layout(
             source.shape,
             next((len(n) for n in counts if isinstance(n, tuple) and len(n) > 1), None),
+        )
+    if source.metadata.attributes:
+        source = source._replace(
+            metadata=with_element_size(source.metadata, layout, len(source.shape))
         )
     if is_rescaled and layout is not None:
         source = source._replace(metadata=with_voxel_size(source.metadata, layout, options))

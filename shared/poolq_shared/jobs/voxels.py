@@ -1,16 +1,26 @@
 """What is known of a volume's axes and voxels: from its files, and from the user."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import cast
 
+import numpy as np
 from msgspec.structs import replace
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.units import metres_in
 from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import ParameterMismatch
+from poolq_shared.formats.attributes import ELEMENT_SIZE, even_step
 from poolq_shared.formats.interface import Source
-from poolq_shared.formats.metadata import SPATIAL, AxisScale, Metadata, axis_named, in_zyx
+from poolq_shared.formats.metadata import (
+    SPATIAL,
+    UNNAMED,
+    AxisScale,
+    Metadata,
+    axis_named,
+    from_json,
+    in_zyx,
+)
 
 # A last axis of at most this many may be colours.
 _MOST_COLOURS = 4
@@ -28,8 +38,9 @@ def guessed_layout(shape: Shape, spatial: int | None) -> str:
     return "TC"[2 - rank + count :] + SPATIAL[-count:]
 
 
-def of_slices(axes: str, each: Source) -> Metadata:
-    """The metadata of a volume whose first `axes` count files like this one."""
+def of_slices(counts: Mapping[str, int], each: Source, slices: Sequence[Metadata]) -> Metadata:
+    """The metadata of a volume whose first axes count files like `each`."""
+    axes = "".join(counts)
     inner, shape = each.metadata.layout, each.shape
     if inner is None and len(shape) == 3:
         inner = "YXC" if shape[-1] <= _MOST_COLOURS else "CYX" if "Z" in axes else "ZYX"
@@ -47,9 +58,47 @@ def of_slices(axes: str, each: Source) -> Metadata:
     own = (
         () if any(scale.unit == "inch" for scale in each.metadata.scales) else each.metadata.scales
     )
-    scales = own and (*(axis_named(letter.lower()) for letter in axes), *own)
-    shown = {"channels": (), "omero": ""} if "C" in axes else {}
-    return replace(each.metadata, layout=axes + letters, scales=scales, **shown)
+    numbers = np.arange(len(slices)).reshape(*counts.values())
+    lines = {
+        letter: [slices[n] for n in np.moveaxis(numbers, at, 0).reshape(count, -1)[:, 0]]
+        for at, (letter, count) in enumerate(counts.items())
+    }
+    outer = tuple(_along(letter, line) for letter, line in lines.items())
+    inner_scales = own or tuple(axis_named(letter.lower()) for letter in letters)
+    scales = (*outer, *inner_scales) if own or any(n.has_size for n in outer) else ()
+    found = replace(each.metadata, layout=axes + letters, scales=scales)
+    if "C" not in axes:
+        return found
+    channels = tuple(channel for part in lines["C"] for channel in part.channels)
+    return replace(found, channels=channels if len(channels) == counts["C"] else (), omero="")
+
+
+def _along(letter: str, slices: Sequence[Metadata]) -> AxisScale:
+    """From the distance that the first slice states, or else from all their positions."""
+    stated = [own for each in slices for own in each.lone_axes if own.letter == letter]
+    if not stated:
+        return axis_named(letter.lower())
+    step = (
+        even_step(np.array([own.offset for own in stated])) if len(stated) == len(slices) else None
+    )
+    return replace(stated[0], scale=step) if step else stated[0]
+
+
+def with_element_size(metadata: Metadata, layout: str | None, rank: int) -> Metadata:
+    """Fiji's and ilastik's attribute, which needs the layout to say what z, y and x are."""
+    sizes = (
+        from_json(metadata.attributes).get(ELEMENT_SIZE)
+        if ELEMENT_SIZE in metadata.attributes
+        else None
+    )
+    if not isinstance(sizes, list) or not all(type(n) in (int, float) and n > 0 for n in sizes):
+        return metadata
+    scales = list(metadata.scales or (AxisScale(),) * rank)
+    letters = in_zyx(layout, rank) if layout else (UNNAMED * rank + SPATIAL)[-rank:]
+    for letter, size in zip("XYZ", reversed(sizes), strict=False):
+        if 0 <= (at := letters.find(letter)) < rank and not scales[at].has_size:
+            scales[at] = AxisScale(scales[at].name or letter.lower(), "space", "micrometer", size)
+    return replace(metadata, scales=tuple(scales))
 
 
 def with_voxel_size(metadata: Metadata, layout: str, options: VolumeOptions) -> Metadata:

@@ -176,6 +176,9 @@ def test_an_input_that_is_cut_short_in_mid_job_is_named_at_once(small, tmp_path,
     process = job.start(1)
     os.truncate(job.x, 1000)
     _, errors = process.communicate(timeout=25)
+    if route == "streamed" and not process.returncode:  # It had sent every tile by then.
+        assert (np.load(job.out) == 1).all()
+        return
     assert process.returncode == 1
     assert "x.npy" in errors
     assert "Redis" not in errors
@@ -234,12 +237,17 @@ def test_a_pipe_in_a_folder_fails_alone_and_one_that_is_written_to_is_read(tmp_p
 @pytest.mark.parametrize("planted", ["*.jsonl", "*.work/*/0.npy", "*.work/*/done-0"])
 def test_a_link_in_the_hidden_folder_leads_no_write_outside(small, tmp_path, planted):
     job = Job(small, tmp_path, "by path", ".npy")
-    job.values[:, 0, 1] = 0.1  # The command has time to cancel it.
-    np.save(job.x, job.values)
-    process = job.start(1)
-    process.send_signal(signal.SIGINT)
-    process.communicate()
-    wait_until(lambda: not small.redis.raw.zcard("poolq:leases"))
+    job.values[:, 0, 1] = 0.1  # The command has time to cancel it, unless the host is busy.
+    for _ in range(5):
+        np.save(job.x, job.values)
+        process = job.start(1)
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+        wait_until(lambda: not small.redis.raw.zcard("poolq:leases"))
+        if not job.out.exists():
+            break
+        job.out.unlink()
+        shutil.rmtree(job.out.parent / ".poolq")
     (link,) = (job.out.parent / ".poolq").glob(planted)
     link.symlink_to(victim := shutil.move(link, tmp_path / "victim"))
     before = victim.stat().st_mtime_ns

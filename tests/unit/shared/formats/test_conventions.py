@@ -1,5 +1,6 @@
 """Markers, sizes and descriptions, in files that each convention's own library writes and reads."""
 
+import itertools
 import json
 from pathlib import Path
 from xml.etree import ElementTree
@@ -7,6 +8,7 @@ from xml.etree import ElementTree
 import h5py
 import hdf5plugin
 import numpy as np
+import ome_zarr_models
 import pytest
 import rasterio
 import tifffile
@@ -445,3 +447,140 @@ def test_hdf5_opens_behind_a_user_block_of_any_size(size, chunks):
     with h5py.File("x.h5", "w", userblock_size=size) as file:
         file.create_dataset("x", data=noise(4, 6), chunks=chunks)
     assert_array_equal(formats.load("x.h5"), noise(4, 6))
+
+
+@pytest.mark.parametrize("compression", ["lerc", "lerc_zstd"])
+def test_lercs_mask_is_read_as_nan(compression):
+    save_raster(
+        np.where(HEIGHTS < 0, np.nan, HEIGHTS).astype("f4"), nodata=np.nan, compress=compression
+    ).close()
+    assert_array_equal(pooled("x.tif"), [[20, np.nan]])
+
+
+def test_the_tiles_that_a_sparse_raster_leaves_out_are_missing():
+    least = float(np.finfo("f4").min)
+    options = {
+        "tiled": True,
+        "blockxsize": 16,
+        "blockysize": 16,
+        "sparse_ok": True,
+        "nodata": least,
+    }
+    with rasterio.open("x.tif", "w", "GTiff", 32, 16, 1, dtype="float32", **options) as raster:
+        raster.write(np.full((1, 16, 16), 5, "f4"), window=((0, 16), (0, 16)))
+    assert pooled("x.tif", kernel="16,32").item() == 5
+
+
+def test_a_named_band_of_classes_keeps_its_palette_and_its_tags():
+    with save_raster(np.array([[1, 3]] * 2, "u1"), photometric="palette", nodata=9) as raster:
+        raster.write_colormap(1, {1: (200, 0, 0), 2: (0, 200, 0), 3: (0, 0, 200)})
+        raster.set_band_description(1, "cover")
+        raster.update_tags(1, year="2020")
+    assert pooled("x.tif").tolist() == [[[100, 0, 100, 255]]]
+    with rasterio.open(run("x.tif", "y.tif", mode="mode")) as out:
+        assert (out.descriptions, out.tags(1), out.colormap(1)[3][:3]) == (
+            ("cover",),
+            {"year": "2020"},
+            (0, 0, 200),
+        )
+
+
+def test_a_maps_pyramid_is_valid_and_finds_its_way_back():
+    grid = Affine(30, 0, 5e5, 0, -20, 4e6)
+    save_raster(noise(16, 16), transform=grid, crs="EPSG:32633").close()
+    ome_zarr_models.open_ome_zarr(zarr.open_group(run("x.tif", "y.ome.zarr", "--levels=2")))
+    with rasterio.open(run("y.ome.zarr", "z.tif", "--key=1")) as out:
+        assert_allclose(out.transform, grid @ Affine.scale(4))
+
+
+@pytest.mark.parametrize("layout", ["ZYXC", "ZCYX", "CZYX"])
+def test_an_element_size_follows_the_layout(layout):
+    out = run(
+        in_hdf5(noise(6, 6, 6, 6), element_size_um=[3, 2, 1]), "y.ome.zarr", f"--layout={layout}"
+    )
+    assert [own.scale for own in metadata_of(out).scales] == [1, 6, 4, 2]
+
+
+def test_a_calibrated_stack_may_be_pooled_to_one_column():
+    fields = {"axes": "ZCYX", "unit": "um"}
+    tifffile.imwrite("x.tif", x := noise(2, 3, 8, 2, dtype="u2"), imagej=True, metadata=fields)
+    out = run("x.tif", "y.tif", mode="max", kernel="1,1,2")
+    assert_array_equal(tifffile.imread(out), x.max(3, keepdims=True))
+
+
+def test_planes_that_descend_still_do_and_channels_keep_their_dyes():
+    planes = {"PositionZ": [10, 8, 6, 4], "PositionZUnit": ["\xb5m"] * 4}
+    fields = {"axes": "ZYX", "PhysicalSizeZ": 2, "Plane": planes, "Channel": {"Fluor": "Cy5"}}
+    tifffile.imwrite("x.ome.tif", noise(4, 8, 8), photometric="minisblack", metadata=fields)
+    assert [float(p["PositionZ"]) for p in xml_of(run("x.ome.tif", "y.ome.tif"), "Plane")] == [9, 5]
+    assert xml_of("y.ome.tif", "Channel")[0]["Fluor"] == "Cy5"
+
+
+def test_slices_give_their_volume_its_depth_and_its_channels():
+    for (c, name), z in itertools.product(enumerate(["DAPI", "GFP"]), range(4)):
+        plane = {"PositionZ": [10 + 3 * z], "PositionZUnit": ["\xb5m"]}
+        fields = {"PhysicalSizeZ": 3, "Plane": plane, "Channel": {"Name": name}}
+        tifffile.imwrite(f"c{c}_z{z}.ome.tif", noise(8, 8), metadata=fields)
+    found = metadata_of(run("c{c}_z{z}.ome.tif", "y.ome.zarr", "--as-volume"))
+    assert (found.scales[1].scale, found.scales[1].offset) == (6, 11.5)
+    assert [each.name for each in found.channels] == ["DAPI", "GFP"]
+    out = run("c0_z1.ome.tif", "y.ome.tif")
+    assert (xml_of(out, "Pixels")[0]["PhysicalSizeZ"], xml_of(out, "Plane")[0]["PositionZ"]) == (
+        "3.0",
+        "13.0",
+    )
+
+
+def test_slices_with_different_markers_are_refused():
+    for z, marker in enumerate([-9999, -1]):
+        save_raster(HEIGHTS, f"z{z}.tif", nodata=marker).close()
+    done = cli(
+        "run", "--direct", "z*.tif", "--as-volume", "-o", "y.npy", "--mode=max", "--kernel=2"
+    )
+    assert (done.returncode, "z1.tif has another marker" in done.stdout + done.stderr) == (1, True)
+
+
+def test_each_page_has_its_own_palette():
+    first, second = (Image.new("RGB", (2, 2), name).quantize(2) for name in ("red", "blue"))
+    first.save("x.tif", save_all=True, append_images=[second])
+    assert pooled("x.tif", kernel="2,2").reshape(2, 3).tolist() == [[255, 0, 0], [0, 0, 255]]
+
+
+def test_a_palette_with_alpha_gives_its_colours():
+    Image.new("RGB", (2, 2), "red").quantize(2).convert("PA").save("x.tif")
+    assert pooled("x.tif").tolist() == [[[255, 0, 0, 255]]]
+
+
+def test_slices_of_depth_one_that_were_appended_are_one_volume():
+    for z in range(2):
+        tifffile.imwrite("x.tif", np.full((1, 2, 2), 10 * z, "u1"), append=True)
+    assert pooled("x.tif", kernel="2,2,2").item() == 5
+
+
+@pytest.mark.parametrize("kind", ["netcdf", 2])
+def test_dates_bands_and_the_projection_survive(kind):
+    dates = ("time", [3], {"units": "days since 2020-01-01", "calendar": "noleap"})
+    coordinates = {
+        "time": dates,
+        "band": ["red", "nir"],
+        "x": [0.0, 2],
+        "crs": ((), 0, {"crs_wkt": "WKT"}),
+    }
+    array = xarray.DataArray(
+        np.ones((1, 2, 2, 2)),
+        coordinates,
+        ("time", "band", "y", "x"),
+        attrs={"grid_mapping": "crs"},
+    )
+    source = from_xarray(array, kind)
+    with xarray.open_dataset(run(source, "y.h5"), engine="h5netcdf", decode_times=False) as out:
+        assert (out.time.item(), out.time.attrs, set(out.coords)) == (3, dates[2], {"time", "x"})
+        assert out["output"].crs_wkt == "WKT"
+    found = metadata_of(run(source, "y.ome.zarr", "--levels=1"))
+    assert [each.name for each in found.channels] == ["red", "nir"]
+
+
+def test_odd_names_of_attributes_do_no_harm():
+    with h5py.File(in_hdf5(noise(4, 4)), "r+") as file:
+        file.attrs["ome"], file["x"].attrs[b"\xb5m"] = "mine", 1
+    assert "multiscales" in ome_of(run("x.h5", "y.ome.zarr"))
