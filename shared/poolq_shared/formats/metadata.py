@@ -185,7 +185,7 @@ def layout_of(names: Sequence[object]) -> str | None:
 
 
 def names_of(metadata: Metadata, rank: int) -> list[str | None]:
-    """A name of the file's own, such as lat, stays, unless the layout gives its axis another use."""
+    """A name of the file's own, such as lat, stays unless the layout uses its axis otherwise."""
     scales = metadata.scales or (AxisScale(),) * rank
     return [
         own.name

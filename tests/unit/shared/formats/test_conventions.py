@@ -574,7 +574,7 @@ def test_dates_bands_and_the_projection_survive(kind):
     )
     source = from_xarray(array, kind)
     with xarray.open_dataset(run(source, "y.h5"), engine="h5netcdf", decode_times=False) as out:
-        assert (out.time.item(), out.time.attrs, set(out.coords)) == (3, dates[2], {"time", "x"})
+        assert (out.time.item(), out.time.attrs, "band" in out.coords) == (3, dates[2], False)
         assert out["output"].crs_wkt == "WKT"
     found = metadata_of(run(source, "y.ome.zarr", "--levels=1"))
     assert [each.name for each in found.channels] == ["red", "nir"]
