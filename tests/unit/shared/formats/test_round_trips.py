@@ -1,6 +1,7 @@
 """Each kind of meaning, through each pair of formats: it arrives, or a line says that it cannot."""
 
 import itertools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from poolq_shared import formats
 from poolq_shared.arrays.units import in_unit
+from poolq_shared.formats import note
 from poolq_shared.formats.metadata import Channel, Geo, Kind, Metadata, as_json, axis_named
 from tests.files import metadata_of, noise, run
 from tests.processes import ROOT
@@ -161,3 +163,10 @@ def test_a_bare_array_gains_nothing(suffix, capsys):
     np.save("x.npy", GREY)
     found = metadata_of(run("x.npy", f"y{suffix}"))
     assert (found.kinds, capsys.readouterr().err) == (set(), "")
+
+
+def test_a_stored_note_is_read_whole():
+    text = (ROOT / "tests/data/note-format-1.json").read_text()
+    found = note.with_note(Metadata(), (4, 6, 4), note.read_note(text))
+    assert (found.scales[0].offset, found.icc, found.channels[0].window) == (3, b"profile", (5, 90))
+    assert json.loads(note.note_of((4, 6, 4), found)[note.NAME]) == json.loads(text)
