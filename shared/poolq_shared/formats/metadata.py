@@ -158,6 +158,9 @@ class Metadata(msgspec.Struct, frozen=True, omit_defaults=True):
         return lone | {letter: own for letter, own in pairs if own.kind in ("", KINDS.get(letter))}
 
 
+NO_METADATA = Metadata()
+
+
 def as_json(attributes: Json) -> str:
     return json.dumps(attributes) if attributes else ""
 

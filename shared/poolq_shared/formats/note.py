@@ -14,6 +14,7 @@ from msgspec.structs import asdict, replace
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.units import in_unit
 from poolq_shared.formats.metadata import (
+    NO_METADATA,
     AxisScale,
     Json,
     Metadata,
@@ -24,7 +25,6 @@ from poolq_shared.formats.metadata import (
 )
 
 NAME = "poolq"
-_BLANK = Metadata()
 
 
 class Note(msgspec.Struct, frozen=True):
@@ -39,9 +39,9 @@ def note_of(shape: Shape, metadata: Metadata, *stated: str) -> dict[str, str]:
     if not metadata.kinds and not metadata.colours:
         return {}
     scales = metadata.scales or tuple(axis_named(n or "") for n in names_of(metadata, len(shape)))
-    blanks = {name: getattr(_BLANK, name) for name in ("layout", "nodata", *stated)}
+    blanks = {name: getattr(NO_METADATA, name) for name in ("layout", "nodata", *stated)}
     rest = replace(replace(metadata, scales=scales), **blanks)
-    return {} if rest == _BLANK else {NAME: json.dumps(msgspec.to_builtins(Note(shape, rest)))}
+    return {} if rest == NO_METADATA else {NAME: json.dumps(msgspec.to_builtins(Note(shape, rest)))}
 
 
 def read_note(text: object) -> Note | None:
@@ -58,7 +58,7 @@ def with_note(stated: Metadata, shape: Shape, note: Note | None) -> Metadata:
     if note is None or note.shape != shape:
         return stated
     noted = note.metadata
-    fields = {k: v for k, v in asdict(stated).items() if v != getattr(_BLANK, k)}
+    fields = {k: v for k, v in asdict(stated).items() if v != getattr(NO_METADATA, k)}
     if noted.scales and stated.scales:
         fields["scales"] = tuple(map(_scale, stated.scales, noted.scales))
     if len(stated.channels) == len(noted.channels) and all(

@@ -5,7 +5,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from poolq_shared.formats.metadata import UNNAMED, AxisScale, Json, Metadata, as_json, from_json
+from poolq_shared.formats.metadata import (
+    NO_METADATA,
+    UNNAMED,
+    AxisScale,
+    Json,
+    Metadata,
+    as_json,
+    from_json,
+)
 from poolq_shared.pooling.plan import Plan
 from poolq_shared.pooling.pooling import SELECTIONS
 
@@ -22,7 +30,7 @@ def pooled_metadata(source: Metadata, plan: Plan) -> Metadata:
     """Each of an output's elements lies at the centre of its window."""
     rank, count = len(plan.output_shape), len(plan.pooled)
     layout = plan.layout or UNNAMED * (rank - count) + "ZYX"[-count:]
-    if plan.problem.backward or source == _NOTHING:
+    if plan.problem.backward or source == NO_METADATA:
         return Metadata(layout, palette=source.palette)
     steps, scales = [1.0] * rank, list(source.scales or (AxisScale(),) * rank)
     has_scales = len(source.scales) == rank
@@ -58,9 +66,6 @@ def pooled_metadata(source: Metadata, plan: Plan) -> Metadata:
         group_attributes=as_json(_corrected(from_json(source.group_attributes), plan, steps)),
         omero=as_json(_with_default_plane(from_json(pooled.omero), pooled, plan, steps)),
     )
-
-
-_NOTHING = Metadata()
 
 
 def _corrected(attributes: Json, plan: Plan, steps: list[float]) -> Json:

@@ -6,7 +6,7 @@ import msgspec
 
 from poolq_shared import formats
 from poolq_shared.formats.interface import Source
-from poolq_shared.formats.metadata import SPATIAL, UNNAMED, Kind, Metadata
+from poolq_shared.formats.metadata import NO_METADATA, SPATIAL, UNNAMED, Kind, Metadata
 from poolq_shared.jobs.prepared import PreparedJob
 from poolq_shared.limits import MAX_METADATA_BYTES
 from poolq_shared.pooling.pooling import AUTO, Pooling
@@ -37,7 +37,7 @@ def hinted_layout(metadata: Metadata, pooling: Pooling) -> str | None:
 def with_meaning(pooling: Pooling, source: Source) -> tuple[Pooling, Source]:
     """The user's settings win over the file's, and are carried to the output."""
     metadata = source.metadata
-    if metadata == _NOTHING and pooling.nodata is None and not pooling.alpha_channel:
+    if metadata == NO_METADATA and pooling.nodata is None and not pooling.alpha_channel:
         return pooling, source
     can_leave_out = not pooling.save_index and pooling.input_shape is None
     if pooling.nodata is not None:
@@ -53,9 +53,6 @@ def with_meaning(pooling: Pooling, source: Source) -> tuple[Pooling, Source]:
         if axis is not None and axis == metadata.colour_axis and source.shape[axis] > 1:
             pooling = replace(pooling, alpha_channel=True)
     return pooling, source._replace(metadata=_within_limit(metadata))
-
-
-_NOTHING = Metadata()
 
 
 def _within_limit(metadata: Metadata) -> Metadata:
@@ -93,7 +90,7 @@ def doubts_of(job: PreparedJob) -> list[str]:
 def lost_in_output(job: PreparedJob) -> list[str]:
     """What its input states, and its output cannot."""
     out, source, plan = job.arguments.own_file, job.source.metadata, job.plans[0]
-    if out is None or job.arguments.options.in_place or source == _NOTHING:
+    if out is None or job.arguments.options.in_place or source == NO_METADATA:
         return []
     pooled = job.metadata
     kept = formats.format_for(out).code.keeps(plan.problem.out_dtype, plan.output_shape, pooled)
@@ -106,7 +103,7 @@ def lost_in_output(job: PreparedJob) -> list[str]:
 def is_read_anew(job: PreparedJob) -> bool:
     """Whether release 0.1.0, which read only the numbers, made its output otherwise."""
     source, out = job.source.metadata, job.arguments.own_file
-    if source == _NOTHING or source.is_converted or out is None:
+    if source == NO_METADATA or source.is_converted or out is None:
         return source.is_converted
     is_usual = source.colours == "rgb" and source.colour_axis == len(job.source.shape) - 1
     is_coloured = source.colours and not (is_usual and not formats.is_zarr(out))

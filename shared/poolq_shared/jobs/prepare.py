@@ -17,7 +17,7 @@ import msgspec
 from poolq_shared import formats
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.errors import ParameterMismatch, PoolqError
-from poolq_shared.formats.metadata import Metadata
+from poolq_shared.formats.metadata import NO_METADATA
 from poolq_shared.host import threads
 from poolq_shared.host.memory import LEAST_MEMORY
 from poolq_shared.jobs.arguments import Arguments, is_file, target_of
@@ -94,7 +94,7 @@ def prepare(
                 arguments,
                 recipe=recipe,
                 by_worker=job.writes,
-                metadata=_NO_METADATA if row else job.metadata,
+                metadata=NO_METADATA if row else job.metadata,
                 row=row,
             )
             job.is_done = stack.holds(job.target) if stack else found == recipe
@@ -161,4 +161,4 @@ def _choose_route(job: PreparedJob, runners: Runners, real_out: str) -> None:
             job.is_streamed = not isinstance(runners, ThisProcess)
 
 
-_NO_METADATA, _NOT_ASKED = Metadata(), object()
+_NOT_ASKED = object()

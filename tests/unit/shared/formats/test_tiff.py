@@ -13,15 +13,7 @@ from PIL import Image
 from poolq_shared import errors, formats
 from poolq_shared.arrays.boxes import cut, slices, whole
 from poolq_shared.formats.metadata import AxisScale, Metadata
-
-
-def noise(*shape):
-    return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-
-
-def metadata_of(path, **options):
-    with formats.open_path(path, **options) as source:
-        return source.metadata
+from tests.files import metadata_of, noise
 
 
 @pytest.mark.parametrize(
