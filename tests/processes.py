@@ -32,9 +32,14 @@ def wait_until(condition, timeout=60):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that no other test is given, and below those that Linux gives to connections."""
+    for port in range(20_000, 32_768):
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as claim, socket.socket() as probe:
+            claim.bind(f"\0poolq-test-port-{port}")
+            probe.bind(("127.0.0.1", port))
+            claim.detach()  # It lasts as long as this process.
+            return port
+    raise OSError("no port is free")
 
 
 def make_certificate(folder):
