@@ -99,7 +99,7 @@ def _aim(job: PreparedJob, stack: Matrix | None, found: str | None, *, check_out
     if job.arguments.options.in_place:
         job.is_done = check_output and _is_done_in_place(job, job.target)
     elif out is not None and job.is_done:
-        records.clear_work(out)
+        records.clear_work(job.target)
     elif isinstance(out, Url) and not job.tile_memory and not formats.is_zarr(out):
         has_old_work = bool(store_of(out).children(private(out, "work")))
         job.target = msgspec.structs.replace(job.target, has_old_work=has_old_work)

@@ -46,12 +46,12 @@ def is_done(target: Target) -> bool:
         with writing(target.file):
             in_place.finish(target)
     if done := is_current(target):
-        clear_work(target.staged.file)
+        clear_work(target.staged)
     return done
 
 
-def clear_work(place: Location) -> None:
-    outputs_of(place).remove(private(place, "work"))
+def clear_work(target: Target) -> None:
+    outputs_of(target.file).clear_work(target.file, target.recipe)
 
 
 def check_free(place: Location, *, overwrite: bool) -> str | None:
@@ -101,7 +101,7 @@ def publish_all(
             with unless_done(target), writing(target.file):
                 outputs_of(target.file).publish(draft, target.file, target.recipe, target.overwrite)
                 if target.has_old_work:
-                    clear_work(target.file)
+                    clear_work(target)
         except PoolqError as error:
             errors[number] = error
 

@@ -8,13 +8,20 @@ import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 
-import msgspec
-
 from poolq_shared.host import threads
+from poolq_shared.storage.bucket_claims import (
+    Claim,
+    claim_of,
+    claim_place,
+    close_claim,
+    put_claim,
+    settled_claim,
+    work_of,
+)
 from poolq_shared.storage.bucket_objects import (
     BUCKETS,
     contents_of,
@@ -26,15 +33,8 @@ from poolq_shared.storage.bucket_objects import (
     put_checked,
     recipe_in,
 )
-from poolq_shared.storage.bucket_work import (
-    BucketWork,
-    Claim,
-    claim_of,
-    claim_place,
-    settled_claim,
-    work_of,
-)
-from poolq_shared.storage.buckets import NOTE, Conflict, Missing, request
+from poolq_shared.storage.bucket_work import BucketWork, taken_over
+from poolq_shared.storage.buckets import NOTE, Missing, request
 from poolq_shared.storage.interface import Bytes, Existing, finished_meanwhile, require_free
 from poolq_shared.storage.locations import ZARR_ROOTS, Location, Url, is_document
 from poolq_shared.storage.remote import REQUESTS, Fetched
@@ -86,15 +86,7 @@ class BucketOutputs:
             if known is None or (known and known.note is None):
                 known = BUCKETS.get(place, (0, 1))
             return _existing_object(place, known) if known else None
-        return self._existing_zarr(place, BUCKETS.objects(place))
-
-    def _existing_zarr(self, place: Url, files: list[Url]) -> Existing | None:
-        if not files:
-            return None
-        for each in files:
-            if each.parent == place and each.name in ZARR_ROOTS and (root := BUCKETS.get(each)):
-                return Existing(recipe_in(root.note or "", contents_of(place, files)))
-        return Existing("") if claim_of(place) else Existing(None, is_other_folder=True)
+        return _existing_zarr(place, BUCKETS.objects(place))
 
     def draft(self, private: Url) -> Path:
         return Path(tempfile.gettempdir(), f"poolq-{secrets.token_hex(8)}")
@@ -145,9 +137,8 @@ class BucketOutputs:
         )
 
     def find_work(self, place: Url, recipe: str) -> BucketWork | None:
-        claim = found[0] if (found := settled_claim(place, Claim(recipe, "", b"", {}))) else None
-        is_usable = claim is not None and claim.recipe == recipe and claim.ready and claim.blueprint
-        return BucketWork(place, claim) if claim and is_usable else None
+        found = settled_claim(place, recipe)
+        return BucketWork(place, found) if found and found.claim.can_resume(recipe) else None
 
     def begin_work(
         self,
@@ -165,50 +156,64 @@ class BucketOutputs:
             place, Claim(recipe, secrets.token_hex(8), blueprint, documents), overwrite
         )
 
+    def clear_work(self, place: Url, recipe: str) -> None:
+        if not (listed := BUCKETS.objects(work_of(place))):
+            return
+        found = settled_claim(place, "")
+        if found and found.claim.documents and found.claim.recipe != recipe:
+            return  # That run may be removing the output, and has to be left to replace it.
+        is_held = found and close_claim(place, found)
+        delete([*_parts(place, listed), *([claim_place(place)] if is_held else [])])
+
     def _claim(self, place: Url, claim: Claim, overwrite: bool) -> BucketWork:
-        encode = msgspec.msgpack.encode
-        while True:
-            held, listed, output = threads.together(
-                lambda: settled_claim(place, claim),
+        stored = None
+        while stored is None:
+            other, listed, output = threads.together(
+                lambda: settled_claim(place, claim.recipe),
                 lambda: BUCKETS.objects(work_of(place)),
                 lambda: few_objects(place) if claim.documents else None,
             )
-            other, tags = held or (None, "create")
-            if other is not None and other.token == claim.token:
-                break
-            if (
-                other
-                and other.recipe == claim.recipe
-                and other.ready
-                and other.blueprint
-                and claim.blueprint
-            ):
+            if other and claim.blueprint and other.claim.can_resume(claim.recipe):
                 return BucketWork(place, other, listed, output)
-            found = self.existing(place) if output is None else self._existing_zarr(place, output)
+            found = self.existing(place) if output is None else _existing_zarr(place, output)
             if found and found.recipe == claim.recipe:
                 raise finished_meanwhile(place)
             require_free(place, found, overwrite)
             claim.ready = not (other or found or listed)  # There is nothing to clear.
-            with suppress(Conflict):
-                tags = put(claim_place(place), encode(claim), tags).tags
-                break
-        work = BucketWork(place, claim, [])
+            stored = put_claim(place, claim, other)
         if claim.ready:
-            return work
+            return BucketWork(place, stored, [])
         old = BUCKETS.objects(place) if claim.documents else []
-        old += [each for each in BUCKETS.objects(work_of(place)) if each.parent != work_of(place)]
+        old += _parts(place, BUCKETS.objects(work_of(place)))
         if old:
-            work.require_claim()
+            BucketWork(place, stored).require_claim()
             # The root goes first, so that no part of the old output looks finished.
             roots = [each for each in old if each.parent == place and each.name in ZARR_ROOTS]
             delete(roots)
             delete([each for each in old if each not in roots])
         claim.ready = True
-        try:
-            put(claim_place(place), encode(claim), tags)
-        except Conflict:
-            work.require_claim()
-        return work
+        if (stored := put_claim(place, claim, stored)) is None:
+            raise taken_over(place)
+        return BucketWork(place, stored, [])
+
+
+def _parts(place: Url, work: list[Url]) -> list[Url]:
+    return [each for each in work if each.parent != work_of(place)]
+
+
+def _existing_zarr(place: Url, files: list[Url]) -> Existing | None:
+    """A listing may miss what a run writes meanwhile, so it takes two to call a folder foreign."""
+    found = _judge_zarr(place, files)
+    return _judge_zarr(place, BUCKETS.objects(place)) if found and found.recipe is None else found
+
+
+def _judge_zarr(place: Url, files: list[Url]) -> Existing | None:
+    if not files:
+        return None
+    for each in files:
+        if each.parent == place and each.name in ZARR_ROOTS and (root := BUCKETS.get(each)):
+            return Existing(recipe_in(root.note or "", contents_of(place, files)))
+    return Existing("") if claim_of(place) else Existing(None, is_other_folder=True)
 
 
 def _existing_object(place: Url, found: Fetched) -> Existing:

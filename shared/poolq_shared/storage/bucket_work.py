@@ -1,19 +1,22 @@
-"""An unfinished output in a bucket: its claim, and the marks of its tiles."""
+"""An unfinished output in a bucket: its chunks, and the marks of its tiles."""
 
 import itertools
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
-from typing import Any, cast
-
-import msgspec
 
 from poolq_shared.errors import NotFound
 from poolq_shared.host import threads
+from poolq_shared.storage.bucket_claims import (
+    Stored,
+    claim_of,
+    claim_place,
+    close_claim,
+    settled_claim,
+    work_of,
+)
 from poolq_shared.storage.bucket_objects import (
     BUCKETS,
-    FORMAT,
     contents_of,
     delete,
     note_of,
@@ -21,21 +24,8 @@ from poolq_shared.storage.bucket_objects import (
     put_checked,
 )
 from poolq_shared.storage.interface import Bytes, Range
-from poolq_shared.storage.locations import ZARR_ROOTS, Url, is_document, private
+from poolq_shared.storage.locations import ZARR_ROOTS, Url, is_document
 from poolq_shared.storage.remote import REQUESTS, RemoteTree
-
-# How long a run waits for another of the same job to clear an old output, or to upload a small one.
-_WAIT_SECONDS = 10
-
-
-class Claim(msgspec.Struct):
-    """Says which run makes an output. A stored format: a field may be added with a default."""
-
-    recipe: str
-    token: str
-    blueprint: bytes
-    documents: dict[str, bytes]  # The metadata of a Zarr output, by key.
-    ready: bool = False  # Whether the old output is gone.
 
 
 class BucketWork(RemoteTree):
@@ -44,25 +34,34 @@ class BucketWork(RemoteTree):
     def __init__(
         self,
         place: Url,
-        claim: Claim,
+        stored: Stored,
         listed: Iterable[Url] | None = None,
         output: list[Url] | None = None,
     ) -> None:
         """`listed` and `output` are the objects of the work and of the output, if known."""
         super().__init__(BUCKETS, place)
-        self._claim, self.blueprint = claim, claim.blueprint
-        self.folder = work_of(place) / claim.token
+        self._stored, self._claim, self.blueprint = stored, stored.claim, stored.claim.blueprint
+        self.folder = work_of(place) / stored.claim.token
+        self._read: set[str] = set()
         self._written: list[Url] = []
         self._marked = 0
         self._listed, self._output = listed, output
 
     def read(self, key: str, part: Range | None = None) -> Bytes | None:
-        return self._claim.documents.get(key) if is_document(key) else super().read(key, part)
+        if is_document(key):
+            return self._claim.documents.get(key)
+        self._read.add(key)
+        return super().read(key, part)
 
     def write(self, key: str, data: Bytes) -> None:
-        """A run that has lost its claim can replace nothing that the next has written."""
+        """A run that has lost its claim can replace nothing that the next has written.
+
+        Of two that share a claim, the first one's chunk stays, since it may have recorded the ETag.
+        A chunk that was read first is being added to.
+        """
+        note = "" if key in self._read else self._claim.token
         self._written.append(
-            put_checked(self.root / key, lambda: data, "", lambda found: self.require_claim())
+            put_checked(self.root / key, lambda: data, note, lambda found: self.require_claim())
         )
 
     def mark(self, name: str, data: bytes = b"") -> None:
@@ -81,13 +80,12 @@ class BucketWork(RemoteTree):
             self._sort_out()
 
     def twin(self) -> "BucketWork":
-        return BucketWork(self.root, self._claim)
+        return BucketWork(self.root, self._stored)
 
     def discard(self) -> None:
-        own, found = threads.together(
-            lambda: BUCKETS.objects(self.folder), lambda: claim_of(self.root)
+        own, is_held = threads.together(
+            lambda: BUCKETS.objects(self.folder), lambda: close_claim(self.root, self._stored)
         )
-        is_held = found and found[0].token == self._claim.token
         delete([*own, claim_place(self.root)] if is_held else own)
 
     def commit(self, check: Callable[[], None] = lambda: None) -> None:
@@ -115,13 +113,15 @@ class BucketWork(RemoteTree):
             ),
             lambda: BUCKETS.objects(self.folder),
         )
-        now, _ = threads.together(lambda: claim_of(self.root), lambda: delete(own))
-        if now and now[0].recipe != self._claim.recipe:
+        is_held, _ = threads.together(
+            lambda: close_claim(self.root, self._stored), lambda: delete(own)
+        )
+        if is_held:
+            delete([claim_place(self.root)])
+        elif (now := claim_of(self.root)) and now.claim.recipe != self._claim.recipe:
             if (found := BUCKETS.get(self.root / root)) and found.note == note:
                 delete([self.root / root])
             self.require_claim()
-        if now and now[0].token == self._claim.token:
-            delete([claim_place(self.root)])
 
     def _key_of(self, url: Url) -> str:
         return url.key[len(self.root.key) + 1 :]
@@ -162,39 +162,10 @@ class BucketWork(RemoteTree):
         return [present.pop(key) for key in wanted], list(present.values())
 
     def require_claim(self) -> None:
-        found = settled_claim(self.root, self._claim)
-        if found is None or found[0].token != self._claim.token:
-            raise NotFound(f"another run has taken over the unfinished {self.root}")
+        found = settled_claim(self.root, self._claim.recipe, self._claim.token)
+        if found is None or found.claim.token != self._claim.token:
+            raise taken_over(self.root)
 
 
-def work_of(place: Url) -> Url:
-    return cast(Url, private(place, "work"))
-
-
-def claim_place(place: Url) -> Url:
-    return work_of(place) / f"claim-{FORMAT}.msgpack"
-
-
-def claim_of(place: Url) -> tuple[Claim, Any] | None:
-    """The claim, and what a put that replaces it has to name."""
-    if (found := BUCKETS.get(claim_place(place))) is None:
-        return None
-    try:
-        return msgspec.msgpack.decode(found.data, type=Claim), found.tags
-    except msgspec.DecodeError:
-        return Claim("", "", b"", {}), found.tags
-
-
-def settled_claim(place: Url, own: Claim) -> tuple[Claim, Any] | None:
-    """Waits while another run of the same job is in a step that it does alone."""
-    deadline = time.monotonic() + _WAIT_SECONDS
-    while (found := claim_of(place)) and time.monotonic() < deadline:
-        other = found[0]
-        if (
-            other.recipe != own.recipe
-            or other.token == own.token
-            or (other.ready and other.blueprint)
-        ):
-            break
-        time.sleep(0.1)
-    return found
+def taken_over(place: Url) -> NotFound:
+    return NotFound(f"another run has taken over the unfinished {place}")

@@ -148,6 +148,9 @@ class FileOutputs:
         finally:
             remove(fresh)
 
+    def clear_work(self, place: Path, recipe: str) -> None:
+        remove(_private(place, "work"))
+
 
 @contextmanager
 def shared(path: Path) -> Iterator[int]:

@@ -180,6 +180,9 @@ class Outputs(Protocol):
         `create` makes the blank output in a folder.
         """
 
+    def clear_work(self, place: Any, recipe: str) -> None:
+        """Removes what other runs left of an output that is now made from `recipe`."""
+
 
 def require_free(place: Location, found: Existing | None, overwrite: bool) -> None:
     """Raises unless poolq may write here."""

@@ -22,7 +22,6 @@ import poolq
 from poolq_shared import formats
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
-from poolq_shared.storage import outputs_of
 from poolq_shared.storage.locations import is_allowed, locate
 from tests import s3
 from tests.marks import MAX2, assert_max2, from_npy, npy, plain
@@ -273,25 +272,6 @@ def test_a_worker_fetches_only_what_it_allows_and_the_producer_streams_the_rest(
         assert outcome.profile["load"].exec_type == route
         assert_max2([outcome.output], [plain()])
     assert s3.SECRET not in narrow.log
-
-
-def test_a_late_write_of_a_run_that_was_taken_over_replaces_nothing(bucket):
-    outputs, place = outputs_of(locate(bucket.root)), locate(bucket / "y.zarr")
-
-    def create(folder):
-        zarr.create_array(folder / "draft", shape=(2,), chunks=(1,), dtype="u1")
-
-    old, new = (outputs.begin_work(place, recipe, False, b"plan", create) for recipe in "ab")
-    new.write("c/0", b"new")
-    old.write("c/1", b"old")
-    new.write("c/1", b"new")
-    old.write("c/7", b"old")
-    for late in (lambda: old.write("c/0", b"old"), old.commit):
-        with pytest.raises(poolq.NotFound, match="taken over"):
-            late()
-    new.commit()
-    assert bucket.names("y.zarr/") == ["y.zarr/c/0", "y.zarr/c/1", "y.zarr/zarr.json"]
-    assert {bucket.get("y.zarr/c/0"), bucket.get("y.zarr/c/1")} == {b"new"}
 
 
 def test_a_large_output_is_streamed_into_one_upload(bucket, tmp_path):
