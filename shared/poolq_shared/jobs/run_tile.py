@@ -33,14 +33,18 @@ def run_tile(
     into: Assembly | None = None,
     *,
     in_blocks: bool = True,
+    turn: AbstractContextManager[Any] | None = None,
 ) -> tuple[Sequence[Array], list[Stage]]:
-    """Reads a tile's part of the input once, pools it, and perhaps puts it `into` its outputs."""
+    """Reads a tile's part of the input once, pools it, and perhaps puts it `into` its outputs.
+
+    `turn` is held while a block of a pyramid is encoded.
+    """
     step = into.steps[tile.step] if into else None
     if into and step and tile.step and step.image is None:
         open_source = into.level_before(tile.step).opened
     with open_source(step.image if step else None) as source:
         if isinstance(into, DiskAssembly) and step and step.output.copies:
-            arrays, stages = _copy(tile, source, pool, into, in_blocks=in_blocks)
+            arrays, stages = _copy(tile, source, pool, into, in_blocks, turn or nullcontext())
             tile = _below(plans, tile) if tile.deeper else tile
         else:
             source = narrowed(step, source) if step else source
@@ -75,7 +79,12 @@ def run_rounds(
 
 
 def _copy(
-    tile: Tile, source: TileSource, pool: PoolTile, into: DiskAssembly, *, in_blocks: bool
+    tile: Tile,
+    source: TileSource,
+    pool: PoolTile,
+    into: DiskAssembly,
+    in_blocks: bool,
+    turn: AbstractContextManager[Any],
 ) -> tuple[list[Array], list[Stage]]:
     """Writes a level of a pyramid block by block, and gives the tile's share of those below it."""
     output, plans = into.steps[tile.step].output, into.plans_of(tile)
@@ -102,7 +111,8 @@ def _copy(
                         level[boxes.slices(part, whole)] = array
             watch = Stopwatch()
             if writable is not None:
-                writable.write(block, x[boxes.slices(block, span)])
+                with turn:
+                    writable.write(block, x[boxes.slices(block, span)])
             stages.append(watch.stage("store", "file"))
             del x
         watch = Stopwatch()

@@ -17,7 +17,7 @@ from poolq_shared.host import threads
 from poolq_shared.host.cores import own_cores
 from poolq_shared.storage.interface import Bytes, Names, Range, Tree, Version, changed
 from poolq_shared.storage.locations import is_allowed
-from poolq_shared.storage.paths import open_without_waiting, real_path, sync, write_whole
+from poolq_shared.storage.paths import open_without_waiting, real_path, sync, write_new, write_whole
 
 # How long a named pipe may take to get a writer.
 _PIPE_SECONDS = 2
@@ -150,11 +150,7 @@ class FileTree(Tree):
             self._made[above] = folder
         path = f"{folder}/{name}"
         try:
-            with open(path, "xb") as file:
-                file.write(data)
-                file.flush()
-                # This starts writing it to the disk, which leaves its sync little to wait for.
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            write_new(path, data)
         except FileExistsError:
             write_whole(Path(path), data)
         self._unsynced.add(path)

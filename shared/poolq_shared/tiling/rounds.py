@@ -125,8 +125,8 @@ def _grids(levels: tuple[Level, ...], reading: Reading) -> tuple[int, Grid]:
             break
         best = deeper
     tile = _grown(best.tile, shape, budget)
-    # The allocator reuses the memory of a block this small. That of a larger one is zeroed anew.
-    block = _grown(_aligned(best.block, source, tile, block_limit, most), tile, budget // 2)
+    # A block this small stays in the cache, and the allocator reuses its memory without zeroing it.
+    block = _grown(_aligned(best.block, source, tile, block_limit, most), tile, budget // 4)
     return best.depth, Grid(tile, levels[0].chunking.chunks, None, levels[0].chunking.shards, block)
 
 

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 
 from poolq_shared.arrays import boxes
@@ -98,7 +98,9 @@ def run_in_tiles(
             check_target(spec.target, work.allow)
             into = find(spec.target).twin()
             plans, source = into.plans_of(spec.tile), partial(open_source, work, spec, None)
-            _, stages = run_tile(plans, spec.tile, source, work.pooler.tile, into)
+            # Two that encode at once on the same cores evict each other's blocks from the cache.
+            turn = nullcontext() if isinstance(spec.target.file, Url) else work.turn
+            _, stages = run_tile(plans, spec.tile, source, work.pooler.tile, into, turn=turn)
             return Finished(Result(spec.index, StatusCode.OK), (), totals([load, *stages]))
         plans = _plans(job)
         if job.has_siblings:
