@@ -9,6 +9,7 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import IO, BinaryIO, NamedTuple
 
+import numpy as np
 from numpy.lib import format as npy
 
 from poolq_shared.arrays.boxes import Box, Shape, slices
@@ -48,10 +49,30 @@ def open_quickly(file: io.FileIO) -> Source | None:
     """Opens the usual `.npy` in two system calls. None for any other file."""
     status = os.fstat(file.fileno())
     head = os.pread(file.fileno(), _USUAL_HEADER_BYTES, 0) if S_ISREG(status.st_mode) else b""
-    offset = len(_USUAL_MAGIC) + 2 + int.from_bytes(head[len(_USUAL_MAGIC) :][:2], "little")
-    if not head.startswith(_USUAL_MAGIC) or offset > len(head):
+    if not (offset := _usual_offset(head)):
         return None
     return _source(file, offset, status.st_size, *_parse(1, head[len(_USUAL_MAGIC) : offset]))
+
+
+def array_in(data: bytes) -> Array | None:
+    """A view of the usual `.npy`, in C order. None for any other file, or a damaged one."""
+    if not (offset := _usual_offset(data)):
+        return None
+    try:
+        shape, fortran, dtype = _parse(1, data[len(_USUAL_MAGIC) : offset])
+        return (
+            None if fortran or offset % dtype.alignment else np.ndarray(shape, dtype, data, offset)
+        )
+    except Exception:  # Opening it names the fault.
+        return None
+
+
+def _usual_offset(head: bytes) -> int:
+    """Where its values start. 0 unless it has the usual magic, and its whole header."""
+    if len(head) < 10 or not head.startswith(_USUAL_MAGIC):
+        return 0
+    offset = 10 + head[8] + (head[9] << 8)
+    return offset if offset <= len(head) else 0
 
 
 def _source(

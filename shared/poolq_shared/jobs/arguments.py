@@ -15,7 +15,7 @@ from poolq_shared.config.array_keys import NO_KEYS, ArrayKeys, require_key
 from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.config.volume_options import NO_OPTIONS, VolumeOptions
 from poolq_shared.errors import ParameterMismatch, invalid
-from poolq_shared.outputs.target import Row, Target, stored_path
+from poolq_shared.outputs.target import TEXTS, Row, Target, stored_path
 from poolq_shared.pooling.pooling import (
     AUTO,
     Pooling,
@@ -148,7 +148,8 @@ def with_input(like: Arguments, x: Any, anonymous: bool = False) -> Arguments:
 
 def as_input(x: Any, anonymous: bool = False) -> Any:
     """A URL's text as a `Url`, and anything else as it is."""
-    if type(x) is np.ndarray or not isinstance(x, PATHS) or (type(x) is str and ":/" not in x):
+    kind = type(x)
+    if kind is np.ndarray or not isinstance(x, PATHS) or (kind in TEXTS and ":/" not in str(x)):
         return x
     if isinstance(x, Url):
         return locate(x, anonymous=anonymous)

@@ -3,7 +3,7 @@
 import os
 import sys
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Annotated
 
 import msgspec
@@ -19,6 +19,7 @@ RELEASED_RECIPE_LENGTH = 32
 # No system opens a longer path, and cutting one keeps a full pack within MAX_REQUEST_BYTES.
 _LONGEST_PATH = 4200
 _ENCODING = sys.getfilesystemencoding()
+TEXTS = (str, PosixPath)  # Whose `str` is their name.
 
 
 class Row(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -79,6 +80,6 @@ def _as_path(name: bytes) -> Location:
 
 
 def stored_path(path: os.PathLike[str] | str | bytes | Url) -> bytes:
-    if type(path) is str:  # A million names would notice `fsencode`.
-        return path.encode(_ENCODING, "surrogateescape")[:_LONGEST_PATH]
+    if type(path) in TEXTS:  # A million names would notice `fsencode`.
+        return str(path).encode(_ENCODING, "surrogateescape")[:_LONGEST_PATH]
     return os.fsencode(str(path) if isinstance(path, Url) else path)[:_LONGEST_PATH]

@@ -66,6 +66,19 @@ class Files:
         return list(map(Path, names_matching(pattern)))
 
 
+def read_small(path: bytes, version: Version) -> bytes | None:
+    """A whole file in four system calls. None if it is a link, is not at `version`, or fails."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        try:
+            data, status = os.pread(descriptor, version.size, 0), os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError):
+        return None
+    return data if len(data) == version.size and version.matches(_version_in(status)) else None
+
+
 def names_in(folder: Path) -> list[str]:
     """As text, since a million Paths take seconds to make and a gigabyte to hold."""
     return list(map(_above(folder).__add__, os.listdir(folder)))  # noqa: PTH208

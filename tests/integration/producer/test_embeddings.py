@@ -2,6 +2,7 @@
 
 import csv
 import io
+import signal
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
@@ -238,6 +239,33 @@ def test_workers_open_the_files_and_tile_one_that_turns_out_huge(small, monkeypa
     assert opened.call_count == 2 * 16
     for outcome, x in zip(outcomes, arrays, strict=True):
         np.testing.assert_array_equal(np.load(outcome.output)["output"], x[::2, ::2])
+
+
+def test_an_odd_npy_among_many_alike_is_read_right_or_fails_alone(fleet, tmp_path):
+    (folder := tmp_path / "allowed").mkdir()
+    arrays, paths = RANDOM.random((99, 4, 4), np.float32), [folder / f"{n}.npy" for n in range(99)]
+    for path, x in zip(paths, arrays, strict=True):
+        np.save(path, x)
+    np.save(paths[60], np.asfortranarray(arrays[60]))
+    np.save(paths[61], arrays[61].astype(">f4"))
+    paths[62].write_bytes(paths[62].read_bytes().replace(b"(4, 4)", b"(5, 4)"))
+    paths[63].write_bytes(paths[63].read_bytes().replace(b"shape", b"spade"))
+    worker = fleet.start("--nireq", 1, "--lease", 60, "--allow", folder)
+    worker.signal_all(signal.SIGSTOP)
+    batch = fleet.client.map(paths, OF_TOKENS, stack=True)
+    np.save(paths[64], arrays[0])
+    paths[65].symlink_to(paths[65].rename(tmp_path / "outside.npy"))
+    worker.signal_all(signal.SIGCONT)
+
+    outcomes = list(batch.outcomes(timeout=60))
+    assert {each.index: each.status.name for each in outcomes if each.status} == {
+        62: "NETWORK_NOT_READ",
+        63: "NETWORK_NOT_READ",
+        64: "NOT_FOUND",
+        65: "OUT_OF_BOUNDS",
+    }
+    for each in filter(lambda each: not each.status, outcomes):
+        np.testing.assert_allclose(each.output, arrays[each.index].mean(0), 1e-6)
 
 
 def test_a_table_is_written_and_resumed_in_bounded_memory(here):

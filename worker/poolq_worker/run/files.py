@@ -55,6 +55,12 @@ def allowed(name: bytes, folders: Sequence[str], *, anonymous: bool = False) -> 
     return real
 
 
+def real_folder(folders: Sequence[str], name: bytes) -> bytes:
+    """With a slash at its end. Empty unless it is on a disk, and this worker may open all of it."""
+    real = real_path(os.fsdecode(name)) if name.startswith(b"/") else ""
+    return os.fsencode(os.path.join(real, "")) if real and is_allowed(real, folders) else b""
+
+
 def check_target(
     target: Target, folders: Sequence[str], check: Callable[..., object] = allowed
 ) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from poolq_shared.arrays import boxes
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.config.array_keys import NO_KEYS
+from poolq_shared.formats import npy
 from poolq_shared.formats.interface import Source
 from poolq_shared.formats.metadata import NO_METADATA
 from poolq_shared.jobs.arguments import Arguments
@@ -25,11 +26,14 @@ from poolq_shared.ledger.attempts import Finished
 from poolq_shared.outputs.matrix import RowKind, require_alike
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
+from poolq_shared.storage.files import read_small
 from poolq_shared.tiling.sizing import fits, untiled_bytes
 from poolq_shared.wire.messages import JobSpec, Result, decode_poolings
 from poolq_worker.run.endings import succeeded
-from poolq_worker.run.files import check_source, check_target, open_input
+from poolq_worker.run.files import check_source, check_target, open_input, real_folder
 from poolq_worker.run.work import Work
+
+_SMALL_BYTES = 2**22
 
 
 class Loaded(NamedTuple):
@@ -58,31 +62,32 @@ class Opener:
     def __init__(self, work: Work) -> None:
         self._work = work
         # A bare array's plan depends on nothing else.
-        self._known: dict[object, PreparedJob] = {}
+        self._known: dict[object, tuple[PreparedJob, tuple[Pooling, ...]]] = {}
+        self._real_folder = cache(partial(real_folder, work.allow))
+        self.checked: set[int] = set()  # The jobs whose files were unchanged after their last read.
 
     def load(self, spec: JobSpec) -> Loaded | Finished:
         """One that is too large to load is run here and now, in tiles."""
-        work, target = self._work, spec.target
+        work = self._work
+        if self._known and (loaded := self._load_like_another(spec)):
+            return loaded
         with open_input(work, spec) as source:
             is_bare = (
                 source.metadata == NO_METADATA and source.lengths is None and spec.keys == NO_KEYS
             )
-            kind = (
-                source.shape,
-                source.dtype,
-                spec.poolings,
-                target and target.path.rpartition(b".")[2],
-            )
-            if not is_bare or (job := self._known.get(kind)) is None:
+            kind = _kind_of(spec, source)
+            if is_bare and kind in self._known:
+                job, poolings = self._known[kind]
+            else:
                 job = self._plan(spec, source)
+                poolings = tuple(each.pooling for each in job.siblings or job.plans)
                 if not fits(max(map(untiled_bytes, job.siblings or job.plans)), work.memory):
                     return self._run_in_tiles(_aimed(spec, job), job)
                 if is_bare:
-                    self._known[kind] = job
+                    self._known[kind] = job, poolings
             x = source.read(boxes.whole(source.shape)).astype(
                 job.plans[0].problem.dtype, copy=False
             )
-        poolings = tuple([each.pooling for each in job.siblings or job.plans])
         return Loaded(
             _aimed(spec, job),
             Inputs(x, job.mask),
@@ -90,6 +95,22 @@ class Opener:
             job.table,
             "" if is_bare else loss_notice(job),
         )
+
+    def _load_like_another(self, spec: JobSpec) -> Loaded | None:
+        """Opening a small `.npy` as a source takes three times as long as reading it."""
+        folder, _, name = spec.source.rpartition(b"/")
+        if not name.endswith(b".npy") or spec.keys != NO_KEYS:
+            return None
+        version, real = spec.version, self._real_folder(folder)
+        data = read_small(real + name, version) if real and version.size <= _SMALL_BYTES else None
+        if (x := npy.array_in(data) if data else None) is None:
+            return None
+        if (known := self._known.get(_kind_of(spec, x))) is None:
+            return None
+        job, poolings = known
+        self.checked.add(spec.index)
+        x = x.astype(job.plans[0].problem.dtype, copy=False)
+        return Loaded(_aimed(spec, job), Inputs(x, job.mask), poolings, job.table)
 
     def _plan(self, spec: JobSpec, source: Source) -> PreparedJob:
         work, target = self._work, spec.target
@@ -118,6 +139,10 @@ class Opener:
         arrays, more = run_into_memory(job, work.pooler)
         check()
         return succeeded(work, spec, arrays, more)
+
+
+def _kind_of(spec: JobSpec, x: Source | Array) -> object:
+    return x.shape, x.dtype, spec.poolings, spec.target and spec.target.path.rpartition(b".")[2]
 
 
 def _aimed(spec: JobSpec, job: PreparedJob) -> JobSpec:

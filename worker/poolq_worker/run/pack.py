@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.arrays.inputs import Inputs
@@ -19,6 +20,7 @@ from poolq_shared.host.shared_memory import Place
 from poolq_shared.ledger.attempts import Finished
 from poolq_shared.ledger.connection import LedgerError
 from poolq_shared.ledger.stores import PLACEHOLDER, read_jobs
+from poolq_shared.outputs.matrix import as_rows
 from poolq_shared.pooling.plan import Plan, can_stack, plan_for, stacked
 from poolq_shared.pooling.regions import regions_of
 from poolq_shared.profile import Stage, StageStatus, Stopwatch
@@ -104,7 +106,11 @@ class _Runner(NamedTuple):
                 finished += self._run_group(group, watch)
                 group, size, watch = [], 0, Stopwatch()
         finished += self._run_group(group, watch) if group else []
-        read = {spec.index: spec for spec in specs if _is_to_check(spec)}
+        read = {
+            spec.index: spec
+            for spec in specs
+            if spec.index not in opener.checked and _is_to_check(spec)
+        }
         return [self._if_unchanged(job, read.get(job.result.index)) for job in finished]
 
     def _load(self, spec: JobSpec, arrays: Sequence[Array]) -> Loaded:
@@ -175,6 +181,11 @@ class _Runner(NamedTuple):
         if first.has_siblings:
             regions = None if first.table is None else regions_of(first.table, plans)
             arrays, more = engine.run_each(plans, inputs, regions, work.tuning)
+            row = first.spec.target and first.spec.target.row
+            # Otherwise the producer joins each job's outputs, one job at a time.
+            if row and row.count and count > 1 and not work.halve:
+                rows = as_rows(replace(row, count=count * row.count), arrays)
+                arrays = [rows.reshape(count, row.count, *row.shape)]
         else:
             arrays, more = engine.run(plans[0], inputs, work.tuning)
         stages += (stage.shared_by(count) for stage in more)
