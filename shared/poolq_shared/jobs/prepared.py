@@ -27,6 +27,7 @@ from poolq_shared.pooling.plan import Plan
 from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
 from poolq_shared.pooling.regions import Regions, output_shape
 from poolq_shared.storage.interface import OBJECT
+from poolq_shared.storage.locations import Url
 from poolq_shared.tiling.blueprint import Blueprint, Image, Output
 from poolq_shared.tiling.rounds import Reading
 from poolq_shared.tiling.siblings import image_of
@@ -130,7 +131,8 @@ class PreparedJob:
         at_once = self.writes and self.decodes_whole and self.dataset is None
         chunks = None if self.decodes_whole else self.source.chunks
         if self.pyramids:
-            reading = Reading(self.tile_memory, chunks, self.is_streamed, at_once)
+            is_remote = Url in (type(self.arguments.out), type(self.file and self.file.place))
+            reading = Reading(self.tile_memory, chunks, self.is_streamed, at_once, is_remote)
             dataset = None if self.arguments.is_to_one_file else self.dataset
             blueprint = blueprint_of(self.pyramids, dataset, self.arguments.options, reading)
         elif self.siblings:

@@ -45,6 +45,7 @@ class Reading(NamedTuple):
     chunks: Shape | None = None  # Of the source, as `Source` has them.
     is_streamed: bool = False  # Whether each tile travels whole.
     at_once: bool = False  # Whether one tile has to read it all.
+    is_remote: bool = False  # Whether the input or the output lies at a URL.
 
 
 def outputs_of_pyramid(levels: Sequence[Level], reading: Reading) -> list[Output]:
@@ -78,7 +79,7 @@ def outputs_of_pyramid(levels: Sequence[Level], reading: Reading) -> list[Output
                 first.plan.pooling, plan.output_shape, plan.problem.out_dtype, MAX_FILE_BYTES
             )
             levels = [levels[0]._replace(plan=copy), *levels[1:]]
-        reading = Reading(reading.memory, is_streamed=reading.is_streamed)
+        reading = reading._replace(chunks=None, at_once=False)
     return outputs
 
 
@@ -126,7 +127,9 @@ def _grids(levels: tuple[Level, ...], reading: Reading) -> tuple[int, Grid]:
         best = deeper
     tile = _grown(best.tile, shape, budget)
     # A block this small stays in the cache, and the allocator reuses its memory without zeroing it.
-    block = _grown(_aligned(best.block, source, tile, block_limit, most), tile, budget // 4)
+    # But a store's requests overlap only within a block.
+    room = budget // (2 if reading.is_remote else 4)
+    block = _grown(_aligned(best.block, source, tile, block_limit, most), tile, room)
     return best.depth, Grid(tile, levels[0].chunking.chunks, None, levels[0].chunking.shards, block)
 
 
