@@ -1,11 +1,13 @@
 """`poolq.torch`. It is skipped without PyTorch."""
 
 import dataclasses
+from contextlib import nullcontext
 
 import pytest
 
 import poolq
 from poolq import Pooling
+from poolq_worker.engine import background
 from tests import strategies
 
 torch = pytest.importorskip("torch")
@@ -135,7 +137,11 @@ def test_without_autograd_it_gives_the_same(device, dtype, kind):
         [dataclasses.replace(MEAN, normalize=None), Pooling("max", 2, layout="NWC")],
     ):
         for own in (mask.to(kind), mask.T.contiguous().T, None):
-            found, wanted = (poolq_torch.pool(each, poolings, mask=own) for each in (x.detach(), x))
+            # A kernel that took over from NumPy between the two would round otherwise.
+            with background.lock if device == "cpu" else nullcontext():
+                found, wanted = (
+                    poolq_torch.pool(each, poolings, mask=own) for each in (x.detach(), x)
+                )
             torch.testing.assert_close(found, wanted, atol=0, rtol=0, equal_nan=True)
     torch.testing.assert_close(poolq_torch.pool(x.detach(), MEAN, mask=mask), by_hand(x, mask))
     mapped = torch.vmap(lambda each: poolq_torch.pool(each, MEAN))(x.detach()[None])

@@ -71,10 +71,10 @@ class CpuBackend:
         if launch is not None and self._is_due(launch):
             _run(launch, operands, threads)
             return launch.name
-        started = time.perf_counter()
+        started = time.thread_time()
         name = self._numpy.run(problem, operands, threads)
         if launch is not None:  # The estimate is several times too low for short rows.
-            launch.kernel.spent += max(launch.numpy_seconds, time.perf_counter() - started)
+            launch.kernel.spent += max(launch.numpy_seconds, time.thread_time() - started)
         return name
 
     def shortcut(self, problem: Problem, shape: Shape) -> "Shortcut | None":

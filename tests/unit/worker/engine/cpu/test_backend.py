@@ -80,7 +80,14 @@ def test_a_stream_of_small_arrays_earns_its_kernel():
 def test_work_that_takes_longer_than_its_estimate_earns_its_kernel_sooner(monkeypatch):
     backend, x, pooling = CpuBackend(), np.ones((4, 14), np.int32), Pooling("min", (1, 7))
     on_numpy = backend._numpy.run
-    monkeypatch.setattr(backend._numpy, "run", lambda *given: time.sleep(0.7) or on_numpy(*given))
+
+    def slowly(*given):
+        until = time.thread_time() + 0.7
+        while time.thread_time() < until:
+            name = on_numpy(*given)
+        return name
+
+    monkeypatch.setattr(backend._numpy, "run", slowly)
     assert [run(backend, x, pooling).kernel for _ in range(2)] == ["numpy"] * 2
     background.settle()
     assert run(backend, x, pooling).kernel == "numba.shuffle"
