@@ -54,7 +54,9 @@ def test_gradients_match_finite_differences(device, mode, settings):
     (x, mask), pooling = tokens(device), Pooling(mode, layout="NWC", **settings)
     for own in (mask, None):
         assert torch.autograd.gradcheck(
-            lambda x, own=own: poolq_torch.pool(x, pooling, mask=own).nan_to_num(), x
+            lambda x, own=own: poolq_torch.pool(x, pooling, mask=own).nan_to_num(),
+            x,
+            nondet_tol=1e-12,  # A kernel may take over from NumPy between two calls.
         )
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial, reduce
 from operator import or_
@@ -68,14 +67,10 @@ class CpuBackend:
 
     def run(self, problem: Problem, operands: Operands, threads: int = 1) -> str:
         launch = None if self._policy == "never" else _launch_for(problem)
-        if launch is not None and self._is_due(launch):
-            _run(launch, operands, threads)
-            return launch.name
-        started = time.thread_time()
-        name = self._numpy.run(problem, operands, threads)
-        if launch is not None:  # The estimate is several times too low for short rows.
-            launch.kernel.spent += max(launch.numpy_seconds, time.thread_time() - started)
-        return name
+        if launch is None or not self._is_due(launch):
+            return self._numpy.run(problem, operands, threads)
+        _run(launch, operands, threads)
+        return launch.name
 
     def shortcut(self, problem: Problem, shape: Shape) -> "Shortcut | None":
         """For a forward problem with no mask and no indices, whose output has this shape."""

@@ -25,17 +25,17 @@ class LazyKernel:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.function: Function | None = None
-        self.spent = 0.0  # The seconds that NumPy has taken in its place.
+        self._spent = 0.0
         self._sought_on_disk = False
 
     def earn(self, seconds: float) -> Function | None:
-        """Gives the kernel if it is due, for a call that would take NumPy about `seconds`."""
-        spent = self.spent + seconds
+        """Counts work that would take NumPy `seconds`, and gives the kernel if it is due."""
+        self._spent += seconds
         price = _COMPILE_SECONDS if self._sought_on_disk else _LOAD_SECONDS
         price += 0 if _COMPILER in sys.modules else _IMPORT_SECONDS
-        if spent < price:
+        if self._spent < price:
             return None
-        prepare = partial(self._prepare, may_compile=spent >= _COMPILE_SECONDS)
+        prepare = partial(self._prepare, may_compile=self._spent >= _COMPILE_SECONDS)
         if seconds < price:
             background.start(prepare)
             return None

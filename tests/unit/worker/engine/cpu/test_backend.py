@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -73,22 +72,6 @@ def test_a_stream_of_small_arrays_earns_its_kernel():
     with background.lock:  # The compiler is busy, and no call waits for it.
         assert {run(backend, x, pooling).kernel for _ in range(14_000)} == {"numpy"}
     run(backend, x, pooling)
-    background.settle()
-    assert run(backend, x, pooling).kernel == "numba.shuffle"
-
-
-def test_work_that_takes_longer_than_its_estimate_earns_its_kernel_sooner(monkeypatch):
-    backend, x, pooling = CpuBackend(), np.ones((4, 14), np.int32), Pooling("min", (1, 7))
-    on_numpy = backend._numpy.run
-
-    def slowly(*given):
-        until = time.thread_time() + 0.7
-        while time.thread_time() < until:
-            name = on_numpy(*given)
-        return name
-
-    monkeypatch.setattr(backend._numpy, "run", slowly)
-    assert [run(backend, x, pooling).kernel for _ in range(2)] == ["numpy"] * 2
     background.settle()
     assert run(backend, x, pooling).kernel == "numba.shuffle"
 
