@@ -204,6 +204,9 @@ class Collector(OutcomeReader):
         """Outputs are freed only once they are safe here, so an interruption loses none."""
         with self._lock:
             results = [result for result in results if result.index not in self._collected]
+            if not self.on_collected and all(map(_is_written, results)):
+                self._collected.update(dict.fromkeys([result.index for result in results]))
+                return
             wanted = [(result.index, result.tensors) for result in results]
             fetched: list[Fetched] = [*stores.read_jobs(self.server, entry.outputs, wanted)]
             for position, result in enumerate(results):
@@ -335,6 +338,11 @@ def assembly_for(blueprint: Blueprint, target: Target | None) -> DiskAssembly | 
     if target is None or target.row is not None:
         return MemoryAssembly(blueprint.steps[0])
     return DiskAssembly.begin(target, blueprint.encode())
+
+
+def _is_written(result: Result) -> bool:
+    """By its worker, or by an earlier run."""
+    return not (result.tensors or result.tiling or result.file_target is None)
 
 
 def _tiles_gone() -> NotAllocated:

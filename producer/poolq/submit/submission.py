@@ -211,6 +211,8 @@ class Submission:
             unopened = self._unopened[config] = Unopened(
                 *self._config_and_view(arguments), self._stack
             )
+            if self._stack is not None:
+                self._stack.invite_workers(self.collector.batch)
         try:
             described = unopened.describe(index, arguments)
         except PoolqError:  # Preparing it meets that again.

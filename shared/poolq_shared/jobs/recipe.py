@@ -7,6 +7,7 @@ are made again, but stay poolq's own.
 import hashlib
 import os
 import secrets
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -22,7 +23,7 @@ from poolq_shared.jobs.input_files import File
 from poolq_shared.jobs.meaning import lost_in_output
 from poolq_shared.jobs.prepared import PreparedJob
 from poolq_shared.pooling.pooling import pooling_to_dict
-from poolq_shared.storage.interface import UNLISTED, UNVERSIONED, Version
+from poolq_shared.storage.interface import UNLISTED, UNVERSIONED
 from poolq_shared.storage.locations import Url
 from poolq_shared.wire.messages import encode
 
@@ -46,9 +47,10 @@ def settings_digest(arguments: Arguments, config: ModelConfig) -> bytes:
     return hashlib.blake2b(encode((settings, repr(arguments.options))), digest_size=16).digest()
 
 
-def recipe_by_name(settings: bytes, name: bytes, version: Version, key: str | None) -> str:
+def recipe_by_name(settings: bytes, name: bytes, version: Sequence[int], key: str | None) -> str:
     """That of a file that need not have been opened. `name` is its real path, or its URL."""
-    data = encode((settings, name, version.size, version.modified_ns, version.touched_ns, key))
+    size, modified_ns, touched_ns, _ = version
+    data = encode((settings, name, size, modified_ns, touched_ns, key))
     return hashlib.blake2b(data, digest_size=_DIGEST_BYTES).hexdigest()
 
 

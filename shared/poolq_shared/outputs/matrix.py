@@ -80,9 +80,16 @@ class Matrix:
         self.kind = self.kind or own
         require_alike(row, own, self.kind)
 
+    def invite_workers(self, batch: str) -> None:
+        """Lets them save their rows where it is written, so that those need not travel."""
+
     def held(self, target: Target) -> Target | None:
         """The same with its count and ids, if an earlier run has made its rows."""
         return None
+
+    @property
+    def has_rows(self) -> bool:
+        return False
 
     @property
     def has_released_rows(self) -> bool:

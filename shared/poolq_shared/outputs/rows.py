@@ -1,7 +1,8 @@
 """`RowStore`: the rows that a stack has so far, each under its recipe.
 
-They are saved in the output's hidden folder as they come. The matrix is made from those and from
-its own earlier version, so a later run pools only the rows that it lacks.
+They are saved in the output's hidden folder as they come, by the producer or by the workers that
+it has invited. The matrix is made from those and from its own earlier version, so a later run pools
+only the rows that it lacks.
 """
 
 import bisect
@@ -94,6 +95,17 @@ class RowStore:
             details = zip(saved.counts, saved.ids, strict=True) if saved.counts else repeat(one)
             found.update(zip(saved.recipes, details, strict=False))
         return found
+
+    def invite(self, batch: str) -> None:
+        """A worker that sees this shares the folder. Finishing the stack takes it back."""
+        with records.writing(self._path):
+            outputs_of(self._path).write(self._invitation(batch), b"")
+
+    def invites(self, batch: str) -> bool:
+        return self._store.is_file(self._invitation(batch))
+
+    def _invitation(self, batch: str) -> Location:
+        return self.folder / f"{batch}.invited"
 
     def save(self, jobs: Sequence[tuple[Target, Sequence[Array]]]) -> None:
         """Each job comes with its outputs."""

@@ -6,6 +6,7 @@ import operator
 import secrets
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Self
 
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 
 from poolq_shared import formats
 from poolq_shared.arrays.dtypes import DTYPES, NAMES, native
-from poolq_shared.errors import GeneralError, Unsupported
+from poolq_shared.errors import GeneralError, PoolqError, Unsupported
 from poolq_shared.formats import catalog
 from poolq_shared.formats.metadata import NO_METADATA
 from poolq_shared.host import threads
@@ -90,10 +91,19 @@ class Stack(Matrix):
         super().admit(row)
         self._is_checked = True
 
+    def invite_workers(self, batch: str) -> None:
+        if not isinstance(self._path, Url):  # There, each pack would wait for two more requests.
+            with suppress(PoolqError):  # Saving a row meets that again.
+                self.rows.invite(batch)
+
     def held(self, target: Target) -> Target | None:
         if (found := self.rows.recipes.get(target.recipe)) is None or target.row is None:
             return None
         return replace(target, row=replace(target.row, count=found[0], ids=found[1]))
+
+    @cached_property
+    def has_rows(self) -> bool:
+        return bool(self.rows.recipes)
 
     @cached_property
     def has_released_rows(self) -> bool:

@@ -4,8 +4,6 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cache
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -15,31 +13,25 @@ from poolq_shared.arrays.dtypes import Array, native
 from poolq_shared.errors import OutOfBounds, PoolqError
 from poolq_shared.formats.interface import Source
 from poolq_shared.host import threads
-from poolq_shared.ledger.attempts import Attempt, Finished, still_wanted
-from poolq_shared.ledger.connection import Server
-from poolq_shared.outputs import records
 from poolq_shared.outputs.target import Target
-from poolq_shared.profile import Stopwatch
-from poolq_shared.status import StatusCode
 from poolq_shared.storage import check_unchanged, remote_store, store_of
 from poolq_shared.storage.interface import OBJECT, changed
 from poolq_shared.storage.locations import (
     HIDDEN,
     WEB_SCHEMES,
-    Location,
     Url,
     as_url,
     is_allowed,
     locate,
-    private,
 )
-from poolq_shared.storage.paths import real_path, remove
+from poolq_shared.storage.paths import real_path
 from poolq_shared.storage.remote import HEAD_BYTES, REQUESTS
 from poolq_shared.tiling.blueprint import Part
-from poolq_shared.wire.messages import JobSpec, Result, failure
+from poolq_shared.wire.messages import JobSpec
 from poolq_worker.run.work import Work
 
-_SMALL_BYTES = 2**22
+# A file or an object of this size is read whole, at once.
+SMALL_BYTES = 2**22
 
 
 def allowed(name: bytes, folders: Sequence[str], *, anonymous: bool = False) -> str | Url:
@@ -102,7 +94,7 @@ def fetch_small_objects(work: Work, specs: Sequence[JobSpec]) -> None:
     def fetch(spec: JobSpec) -> None:
         with suppress(PoolqError):  # Opening it meets that again.
             if isinstance(url := allowed(spec.source, work.allow, anonymous=spec.anonymous), Url):
-                size = spec.version.size if spec.version.size <= _SMALL_BYTES else HEAD_BYTES
+                size = spec.version.size if spec.version.size <= SMALL_BYTES else HEAD_BYTES
                 work.fetched[spec.index] = _fetch(url, spec, size, work.allow)
 
     wanted = [s for s in specs if s.history and s.history[1] == OBJECT and s.tile is None]
@@ -135,54 +127,3 @@ def open_input(
 def read_input(work: Work, spec: JobSpec) -> Array:
     with open_input(work, spec) as source:
         return source.read(boxes.whole(source.shape)).astype(native(source.dtype), copy=False)
-
-
-def write_outputs(
-    server: Server, attempt: Attempt, finished: list[Finished], folders: Sequence[str]
-) -> list[Finished]:
-    """Writes the outputs that are this worker's to write, in a way that a stale attempt cannot.
-
-    An attempt writes a draft, checks that it is current, and renames the draft. Each first removes
-    the drafts of earlier attempts, so one that froze after its check has nothing left to rename.
-    """
-    drafts: dict[int, tuple[Path, Target]] = {}
-    results: dict[int, Result] = {}
-    watch, check = Stopwatch(), cache(allowed)  # Outputs share folders.
-    for result, arrays, _ in finished:
-        if result.target is not None and result.target.by_worker and arrays:
-            try:
-                check_target(result.target, tuple(folders), check)
-                *earlier, draft = _draft_names(result.target.file, attempt, result.index)
-                for name in earlier:
-                    if isinstance(name, Path):
-                        remove(name)
-                drafts[result.index] = (
-                    records.write_draft(result.target, arrays, draft),
-                    result.target,
-                )
-            except PoolqError as error:
-                results[result.index] = failure(result.index, error)
-    if not drafts and not results:
-        return finished
-
-    wanted = still_wanted(server, attempt)
-    notes = {job.result.index: job.result.message for job in finished}
-    for index in drafts.keys() - wanted:
-        remove(drafts[index][0])
-    errors = records.publish_all({index: each for index, each in drafts.items() if index in wanted})
-    for index, (_, target) in drafts.items():
-        done = Result(index, StatusCode.OK, notes[index], target=target)
-        results[index] = failure(index, errors[index]) if index in errors else done
-    store = watch.stage("store", "file").shared_by(len(results))
-    stages = {id(job.stages): (*job.stages, store) for job in finished}
-    return [
-        Finished(results[job.result.index], (), stages[id(job.stages)])
-        if job.result.index in results
-        else job
-        for job in finished
-    ]
-
-
-def _draft_names(path: Location, attempt: Attempt, job: int) -> list[Location]:
-    batch = attempt.request.partition(":")[0]
-    return [private(path, f"{batch}-{job}-{n + 1}.partial") for n in range(attempt.number)]

@@ -30,10 +30,8 @@ from poolq_shared.storage.files import read_small
 from poolq_shared.tiling.sizing import fits, untiled_bytes
 from poolq_shared.wire.messages import JobSpec, Result, decode_poolings
 from poolq_worker.run.endings import succeeded
-from poolq_worker.run.files import check_source, check_target, open_input, real_folder
+from poolq_worker.run.files import SMALL_BYTES, check_source, check_target, open_input, real_folder
 from poolq_worker.run.work import Work
-
-_SMALL_BYTES = 2**22
 
 
 class Loaded(NamedTuple):
@@ -102,7 +100,7 @@ class Opener:
         if not name.endswith(b".npy") or spec.keys != NO_KEYS:
             return None
         version, real = spec.version, self._real_folder(folder)
-        data = read_small(real + name, version) if real and version.size <= _SMALL_BYTES else None
+        data = read_small(real + name, version) if real and version.size <= SMALL_BYTES else None
         if (x := npy.array_in(data) if data else None) is None:
             return None
         if (known := self._known.get(_kind_of(spec, x))) is None:

@@ -34,11 +34,11 @@ from poolq_worker.run.files import (
     check_source,
     fetch_small_objects,
     read_input,
-    write_outputs,
 )
 from poolq_worker.run.loading import Loaded, Opener, with_arrays
 from poolq_worker.run.tiles import exceeds_memory, run_all_in_tiles, run_in_tiles
 from poolq_worker.run.work import Work
+from poolq_worker.run.writing import write_outputs
 
 # What another device might not meet.
 _DEVICE_FAULTS = (StatusCode.NOT_ALLOCATED, StatusCode.NETWORK_NOT_LOADED)
@@ -59,7 +59,7 @@ def run_pack(work: Work, specs: Sequence[JobSpec]) -> list[Finished]:
         finished = _Runner(work).run(specs)
     if work.attempt.can_pass_on:
         finished = [job for job in finished if job.result.status not in _DEVICE_FAULTS]
-    return write_outputs(work.server, work.attempt, finished, work.allow)
+    return write_outputs(work, finished)
 
 
 def _is_to_check(spec: JobSpec) -> bool:

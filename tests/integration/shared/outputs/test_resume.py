@@ -3,6 +3,7 @@
 import csv
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import h5py
@@ -12,6 +13,7 @@ import zarr
 from PIL import Image
 
 import poolq
+from poolq_shared.ledger import batches
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
 from tests.marks import MAX2, SLEEP, assert_max2, marked, max2, plain
@@ -102,6 +104,43 @@ def test_a_stack_appears_only_when_it_is_complete_and_any_handle_writes_it(serve
     assert_max2(np.load(out), inputs)
     assert batch.results(60) == [out] * 3
     assert (tmp_path / "all.ids.txt").read_text() == "0\n1\n2\n"
+
+
+@pytest.mark.parametrize("workers", ["share it", "may not open it", "see another", "cannot write"])
+def test_workers_save_rows_where_they_share_the_stacks_folder(fleet, tmp_path, workers):
+    (data := tmp_path / "data").mkdir()
+    paths, out = save_slides(data, 60), tmp_path / "all.npy"
+    paths[40].write_bytes(b"no array")
+    worker = fleet.start("--lease", 60, "--allow", data if "open" in workers else tmp_path)
+    worker.signal_all(signal.SIGSTOP)
+    batch = fleet.client.map(paths, MEAN, out=out, stack=True)
+    (invitation,) = tmp_path.glob(".poolq/*/*.invited")
+    rows, aside = invitation.parent, tmp_path / "aside"
+    if workers == "see another":
+        invitation.unlink()
+    if workers == "cannot write":  # A worker follows no link there.
+        rows.symlink_to(rows.rename(aside))
+    worker.signal_all(signal.SIGCONT)
+    wait_until(lambda: batches.count(fleet.client._session.server, batch.id).finished == 60)
+    is_shared = workers == "share it"
+    assert bool(list(rows.glob("*.saved-1"))) == is_shared
+    assert bool(fleet.redis.raw.keys("poolq:outputs:*")) != is_shared
+    if workers == "cannot write":
+        rows.unlink()
+    assert [outcome.index for outcome in batch.outcomes(timeout=60) if outcome.status] == [40]
+    assert_stack(out, paths[:40] + paths[41:])
+    assert [each.suffix for each in rows.iterdir()] == [".listed-1"]
+
+
+def test_a_rerun_finds_the_rows_that_workers_saved_for_a_lost_batch(fleet, tmp_path):
+    paths, out = save_slides(tmp_path, 60), tmp_path / "all.npy"
+    worker = fleet.start("--lease", 60, "--allow", tmp_path)
+    worker.signal_all(signal.SIGSTOP)
+    lost = fleet.client.map(paths, MEAN, out=out, stack=True)
+    worker.signal_all(signal.SIGCONT)
+    wait_until(lambda: batches.count(fleet.client._session.server, lost.id).finished == 60)
+    assert ran(fleet.client.map(paths, MEAN, out=out, stack=True)) == []
+    assert_stack(out, paths)
 
 
 def test_a_stack_replaces_neither_an_input_nor_a_strangers_list(client, tmp_path):
