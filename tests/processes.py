@@ -94,12 +94,7 @@ class Worker(testing.Worker):
 
     def children(self):
         """The processes that run its jobs."""
-        found = []
-        for child in psutil.Process(self.pid).children():
-            with suppress(psutil.Error):
-                if "spawn_main" in " ".join(child.cmdline()):
-                    found.append(child)
-        return found
+        return slots_of(self.pid)
 
     def terminate(self):
         os.kill(self.pid, signal.SIGTERM)
@@ -144,3 +139,12 @@ class Fleet(testing.Fleet):
         with suppress(AssertionError):
             wait_until(lambda: not lasting(), 10)
         assert lasting() == []
+
+
+def slots_of(worker_pid):
+    found = []
+    for child in psutil.Process(worker_pid).children():
+        with suppress(psutil.Error):
+            if (words := " ".join(child.cmdline())) and "billiard.semaphore" not in words:
+                found.append(child)
+    return found

@@ -24,6 +24,7 @@ def main() -> None:
     if is_heeded:
         signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     gc.set_threshold(_COLLECT_AFTER)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start one for each core.
     from poolq import cli
 
     try:

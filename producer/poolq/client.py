@@ -293,6 +293,7 @@ class _LocalClient(Client):
 
     def __init__(self, fleet: LocalFleet) -> None:
         self._fleet = fleet
+        fleet.await_workers()
         super().__init__(fleet.url)
 
     def close(self) -> None:

@@ -64,7 +64,13 @@ def die_after_a_tile_of(step):
     Assembly.put = dying
 
 
-if any("spawn_main" in argument for argument in sys.orig_argv):
+def start_slot():
     install()
     if "DIE_AFTER_A_TILE_OF" in os.environ:
         die_after_a_tile_of(int(os.environ["DIE_AFTER_A_TILE_OF"]))
+
+
+if any("spawn_main" in argument for argument in sys.orig_argv):
+    start_slot()
+elif "poolq_worker" in sys.orig_argv:
+    os.register_at_fork(after_in_child=start_slot)

@@ -14,14 +14,12 @@ from poolq.local_fleet.processes import Supervisor
 from poolq_shared.config.devices import Device
 from poolq_shared.config.worker_settings import (
     NAMESPACE_VARIABLE,
-    URL_VARIABLE,
     WORKER_COMMAND,
     WorkerSettings,
+    worker_environment,
 )
 from poolq_shared.errors import GeneralError, NotFound
 from poolq_shared.host import shared_memory
-from poolq_shared.ledger.connection import Server
-from poolq_shared.ledger.fleet import live_workers
 from poolq_shared.storage.locations import BUCKET_SCHEMES, WEB_SCHEMES
 
 _EVERYWHERE = ("/", *(f"{scheme}://" for scheme in (*BUCKET_SCHEMES, *WEB_SCHEMES)))
@@ -29,7 +27,7 @@ _EVERYWHERE = ("/", *(f"{scheme}://" for scheme in (*BUCKET_SCHEMES, *WEB_SCHEME
 
 class LocalFleet:
     def __init__(self, devices: Sequence[Device], nireq: int) -> None:
-        """Returns once every worker takes jobs."""
+        """Returns at once, so that its owner can load what it needs while the workers do."""
         if (redis := find_redis_server()) is None:
             raise NotFound(
                 "no redis-server of version 7 or later, or valkey-server, is on the PATH; install "
@@ -38,7 +36,7 @@ class LocalFleet:
         shared = shared_memory.ROOT / f"poolq-{secrets.token_hex(8)}"
         self.shared_folder = shared.name if os.access(shared.parent, os.W_OK) else None
         supervisor = Supervisor(shared) if self.shared_folder else Supervisor()
-        self.stop = supervisor.stop
+        self._supervisor, self._workers, self.stop = supervisor, len(devices), supervisor.stop
         self.url = f"unix://{quote(str(supervisor.folder))}/redis.sock"
         self.url += "?namespace=" if os.environ.get(NAMESPACE_VARIABLE) else ""
         try:
@@ -47,11 +45,22 @@ class LocalFleet:
                 settings = WorkerSettings(
                     device=str(device), nireq=nireq, allow=_EVERYWHERE, quiet=True
                 )
-                supervisor.start(
-                    WORKER_COMMAND, {URL_VARIABLE: self.url, **settings.to_environment()}
-                )
+                environment = worker_environment(self.url, settings)
+                supervisor.start(WORKER_COMMAND, environment | {"TMPDIR": str(supervisor.folder)})
+        except BaseException:
+            self.stop()
+            raise
+
+    def await_workers(self) -> None:
+        """Returns once every worker takes jobs."""
+        try:
+            from poolq_shared.ledger.connection import Server
+            from poolq_shared.ledger.fleet import live_workers
+
             with closing(Server(self.url)) as server:
-                if not supervisor.wait_for(lambda: len(live_workers(server)) >= len(devices)):
+                if not self._supervisor.wait_for(
+                    lambda: len(live_workers(server)) >= self._workers
+                ):
                     raise GeneralError(
                         "the private Redis or a worker did not start; see standard error"
                     )

@@ -16,7 +16,6 @@ from typing import NamedTuple, TypeVar
 
 from poolq.local_fleet import supervisor
 from poolq_shared.errors import GeneralError
-from poolq_shared.ledger.connection import Unreachable, outages_until
 
 T = TypeVar("T")
 
@@ -92,6 +91,8 @@ class Supervisor:
 
     def wait_for(self, attempt: Callable[[], T | None], process: Process | None = None) -> T | None:
         """Repeats `attempt` until it gives something, or until its processes end."""
+        from poolq_shared.ledger.connection import Unreachable, outages_until
+
         deadline, watched = time.monotonic() + _START_SECONDS, process or self._process
         while watched.poll() is None and time.monotonic() < deadline:
             with suppress(Unreachable), outages_until(0):

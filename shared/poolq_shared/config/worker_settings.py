@@ -8,11 +8,26 @@ import msgspec
 
 from poolq_shared.errors import invalid
 
+URL_VARIABLE = "POOLQ_REDIS_URL"
+NAMESPACE_VARIABLE = "POOLQ_NAMESPACE"
+DEFAULT_URL = "redis://127.0.0.1:6379/0"
 # A worker that is silent for this many seconds loses its requests.
 DEFAULT_LEASE = 3.0
 # The settings travel in the environment, like the Redis URL, so that spawned children see them.
 SETTINGS_VARIABLE = "POOLQ_WORKER_SETTINGS"
 WORKER_COMMAND = (sys.executable, "-P", "-m", "poolq_worker")
+# They are read as a process starts. The user's own come first.
+_WORKER_DEFAULTS = {
+    # glibc would return each request's buffers to the system, and fault them in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+    # Each of the threads that wait for a store would keep a heap of its own.
+    "MALLOC_ARENA_MAX": "1",
+    # No pooling uses BLAS, whose idle threads would outnumber the cores.
+    "OPENBLAS_NUM_THREADS": "1",
+    # billiard's helper tidies up after a kill, as it is meant to, and would warn that it does.
+    "PYTHONWARNINGS": "ignore:semaphore_tracker",
+}
 
 
 class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -35,9 +50,9 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         return {SETTINGS_VARIABLE: msgspec.json.encode(self).decode()}
 
 
-URL_VARIABLE = "POOLQ_REDIS_URL"
-NAMESPACE_VARIABLE = "POOLQ_NAMESPACE"
-DEFAULT_URL = "redis://127.0.0.1:6379/0"
+def worker_environment(url: str, settings: WorkerSettings) -> dict[str, str]:
+    """What `WORKER_COMMAND` is to be run in."""
+    return {**_WORKER_DEFAULTS, **os.environ, URL_VARIABLE: url, **settings.to_environment()}
 
 
 def resolve_url(url: str | None, namespace: str | None = None) -> str:

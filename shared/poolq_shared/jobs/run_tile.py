@@ -11,6 +11,7 @@ from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Box
 from poolq_shared.arrays.dtypes import Array, contiguous
 from poolq_shared.outputs.disk_assembly import DiskAssembly
+from poolq_shared.pooling.effort import first_of
 from poolq_shared.pooling.plan import Plan
 from poolq_shared.profile import Stage, Stopwatch, totals
 from poolq_shared.tiling.assembly import Assembly
@@ -72,8 +73,9 @@ def run_rounds(
     while tiles := assembly.pending(most):
         if hand_out(tiles):
             return None
-        for tile in tiles:
-            _, more = run_tile(assembly.plans_of(tile), tile, open_source, pool, assembly)
+        for at, tile in enumerate(tiles):
+            with first_of(len(tiles) - at):
+                _, more = run_tile(assembly.plans_of(tile), tile, open_source, pool, assembly)
             stages = totals([*stages, *more])
     return stages
 
@@ -93,13 +95,15 @@ def _copy(
     writing = into.open(tile.step, like=source.file) if output.to == "output" else nullcontext()
     with writing as writable:
         steps = output.grid.block if in_blocks or not tile.deeper else None
-        for block in boxes.cut(tile.box, steps or boxes.shape_of(tile.box)):
+        blocks = list(boxes.cut(tile.box, steps or boxes.shape_of(tile.box)))
+        for block in blocks:
             watch, span = Stopwatch(), needed(plans, block)[0]
             x = contiguous(source.read(span).astype(plans[0].problem.dtype, copy=False))
             stages.append(watch.stage("load", "file"))
             below = _below(plans, replace(tile, box=block)) if tile.deeper else None
             if below and 0 not in boxes.shape_of(below.box):
-                arrays, more = pool(plans[1:], below, holding(source.shape, x, span))
+                with first_of(len(blocks)):
+                    arrays, more = pool(plans[1:], below, holding(source.shape, x, span))
                 is_pooled, stages = True, [*stages, *more]
                 if block == tile.box:
                     levels = list(arrays)

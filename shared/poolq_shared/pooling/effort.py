@@ -1,6 +1,9 @@
-"""Whether a pooling of a file is worth a GPU. docs/performance.md has the measurements."""
+"""Whether work is worth a GPU, or a compiled kernel. docs/performance.md has the measurements."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from poolq_shared.pooling.pooling import Pooling
 
@@ -10,6 +13,23 @@ _LIGHT_TAPS = 64
 _POWER_COST, _VOTE_COST = 16, 8
 # A CPU has no vectors for the mode of a larger window.
 _VOTED_TAPS = 27
+
+_repeats = ContextVar("repeats", default=1)
+
+
+def repeats() -> int:
+    """How many times the pooling at hand, or one like it, is still to be done here."""
+    return _repeats.get()
+
+
+@contextmanager
+def first_of(count: int) -> Iterator[None]:
+    """Says that what this thread does within is the first of so many alike."""
+    token = _repeats.set(repeats() * count)
+    try:
+        yield
+    finally:
+        _repeats.reset(token)
 
 
 def pays_on_gpu(pooling: Pooling) -> bool:

@@ -23,6 +23,8 @@ PARAMETERS = {
     "numba.core.runtime:rtsys.initialize": "ctx",
     "billiard.semaphore_tracker:_semaphore_tracker.ensure_running": "",
     "billiard.semaphore_tracker:_semaphore_tracker._send": "cmd name",
+    "billiard.pool:Pool.Process": "self args kwds",
+    "celery.concurrency.prefork:TaskPool.Pool": "processes",
     "celery.worker.state:requests.keys": None,
 }
 OVERRIDES = [

@@ -41,7 +41,7 @@ app.conf.update(
     accept_content=["json"],
     task_acks_late=True,
     task_ignore_result=True,
-    # Prefork survives a segfault, and spawn means that CUDA is never forked.
+    # Prefork survives a segfault, and spawn means that neither CUDA nor a thread's lock is forked.
     worker_pool="prefork",
     worker_pool_start_method="spawn",
     worker_prefetch_multiplier=1,

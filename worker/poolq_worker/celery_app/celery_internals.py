@@ -1,10 +1,34 @@
 """All that poolq takes from the undocumented parts of Celery and of its pool, billiard."""
 
+import gc
 import os
 import signal
+from typing import Any
 
-from billiard import semaphore_tracker
+from billiard import context, semaphore_tracker
+from celery.concurrency import asynpool, prefork
 from celery.worker import state
+
+
+class _ForksAtFirst(asynpool.AsynPool):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self._is_starting = True
+        gc.freeze()  # Or each slot would copy those pages, and finalize its parent's garbage.
+        super().__init__(*arguments, **options)
+        self._is_starting = False
+
+    def Process(self, *arguments: Any, **options: Any) -> Any:
+        kind = context.ForkProcess if self._is_starting else context.SpawnProcess
+        return kind(*arguments, **options)
+
+
+class QuickPool(prefork.TaskPool):  # type: ignore[misc]
+    """Forks its first slots, which spares each of them importing everything anew.
+
+    A slot that replaces another is spawned, since the heartbeat may hold a lock by then.
+    """
+
+    Pool = _ForksAtFirst
 
 
 def running_deliveries() -> list[str]:

@@ -5,36 +5,26 @@ import secrets
 import socket
 import sys
 import warnings
+from contextlib import closing
 
 from celery import signals
 from celery.exceptions import SecurityWarning
 from kombu import Queue
 from msgspec.structs import replace
 
-from poolq_shared.config.devices import parse_device
+from poolq_shared.config.devices import CPU, parse_device
 from poolq_shared.config.routing import queues_served
-from poolq_shared.config.worker_settings import WorkerSettings
+from poolq_shared.config.worker_settings import WorkerSettings, resolve_url
 from poolq_shared.errors import PoolqError
 from poolq_shared.host.cores import parse_cores, prefer_cores, slots_and_threads, usable_cores
 from poolq_shared.host.memory import request_memory
 from poolq_shared.host.selection import choose_device
+from poolq_shared.ledger.connection import Server
 from poolq_worker.celery_app.app import app
-from poolq_worker.celery_app.celery_internals import keep_tidier_running
+from poolq_worker.celery_app.celery_internals import QuickPool, keep_tidier_running
 from poolq_worker.celery_app.heartbeat import Heartbeat
 from poolq_worker.celery_app.settings import ledger_server, read_settings
 from poolq_worker.run.logs import configure_logging, log
-
-_CHILD_ENVIRONMENT = {
-    # glibc would return each request's buffers to the system, and fault them in again for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
-    # Each of the threads that wait for a store would keep a heap of its own.
-    "MALLOC_ARENA_MAX": "1",
-    # No pooling uses BLAS, whose idle threads would outnumber the cores.
-    "OPENBLAS_NUM_THREADS": "1",
-    # billiard's helper tidies up after a kill, as it is meant to, and would warn that it does.
-    "PYTHONWARNINGS": "ignore:semaphore_tracker",
-}
 
 
 def main() -> int:
@@ -45,14 +35,15 @@ def main() -> int:
     except PoolqError as error:
         print(error, file=sys.stderr)
         return 1
-    os.environ.update(_CHILD_ENVIRONMENT | dict(os.environ) | settings.to_environment())
+    os.environ.update(settings.to_environment())
     keep_tidier_running()
     return _serve(settings)
 
 
 def _check_server() -> None:
-    info = ledger_server().info(patience=None)  # Waits for a server that is still starting.
-    ledger_server().call("EXISTS", ledger_server().keys.state)  # An ACL may rule its keys out.
+    with closing(Server(resolve_url(None))) as server:  # No slot is to inherit its connection.
+        info = server.info(patience=None)  # Waits for a server that is still starting.
+        server.call("EXISTS", server.keys.state)  # An ACL may rule its keys out.
     if int(info["maxmemory"]) and info["maxmemory_policy"] != "noeviction":
         log.warning(
             "Redis evicts keys (%s) and so could drop jobs; set maxmemory-policy to noeviction",
@@ -78,14 +69,15 @@ def _serve(settings: WorkerSettings) -> int:
     signals.worker_ready.connect(ready, weak=False)
     signals.worker_shutting_down.connect(lambda **_: heartbeat.leave(), weak=False)
     # Declaring a queue is a write, which a full Redis would refuse; popping needs none.
-    keys = ledger_server().keys
-    names = map(keys.queue, queues_served(parse_device(settings.device)))
+    keys, device = ledger_server().keys, parse_device(settings.device)
+    names = map(keys.queue, queues_served(device))
     app.conf.task_queues = [
         Queue(name.removeprefix(keys.prefix), no_declare=True) for name in names
     ]
     worker = app.Worker(
         hostname=settings.name,
         concurrency=settings.nireq,
+        pool_cls=QuickPool if device == CPU else None,
         quiet=True,
         without_gossip=True,
         without_heartbeat=True,

@@ -18,6 +18,7 @@ from poolq_shared.ledger.attempts import Finished
 from poolq_shared.limits import MAX_FILE_BYTES
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.target import Target
+from poolq_shared.pooling.effort import first_of
 from poolq_shared.pooling.plan import Plan, plan
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.pooling.regions import regions_of
@@ -80,7 +81,7 @@ def run_all_in_tiles(work: Work, jobs: Sequence[Loaded], load: Stage) -> list[Fi
             is_over.set()
         if at and job.spec.tile is not None and is_over.is_set():
             return Finished(Result(job.spec.index, StatusCode.INFER_NOT_STARTED))
-        with with_cores(work.tuning.threads if len(jobs) > 1 else 0):
+        with with_cores(work.tuning.threads if len(jobs) > 1 else 0), first_of(len(jobs) - at):
             return run_in_tiles(work, job, load, find)
 
     return threads.gather(run, range(len(jobs)), count)

@@ -57,13 +57,13 @@ def run(direct: bool, **flags: Any) -> int:
     )
     devices = list(dict.fromkeys(device for each in configs for device in local_devices(each)))
     if not direct:
-        from poolq.cli import queued
+        from poolq.cli.private_queue import run_privately
 
         if not any(each.devices for each in configs) and not _is_heavy(
             jobs if flags["manifest"] else jobs[:1]
         ):
             devices = [CPU]
-        if ran := queued.run_here(jobs, config, devices, needs_all=len(configs) > 1):
+        if ran := run_privately(jobs, config, devices, needs_all=len(configs) > 1):
             return _conclude(flags, jobs, config, *ran)
         say("No Redis 7 or later is installed, so this runs direct, with no queue.")
     given = {name for each in configs for name in config_to_dict(each)}

@@ -13,10 +13,10 @@ from poolq.cli.display.terminal import human_bytes, say, table
 from poolq_shared.config.devices import CUPY_FIX, parse_device
 from poolq_shared.config.worker_settings import (
     DEFAULT_LEASE,
-    URL_VARIABLE,
     WORKER_COMMAND,
     WorkerSettings,
     resolve_url,
+    worker_environment,
 )
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.host.cores import cpu_name, usable_cores
@@ -95,7 +95,7 @@ def worker(redis: str | None, memory: int | None, **flags: Any) -> None:
         parse_device(flags["device"] or "CPU")
     settings = WorkerSettings(**flags, memory=memory or 0)
     # The worker replaces this process, so signals reach it and no password stays in its arguments.
-    environment = {**os.environ, URL_VARIABLE: resolve_url(redis), **settings.to_environment()}
+    environment = worker_environment(resolve_url(redis), settings)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # It waits for the worker.
     os.execve(WORKER_COMMAND[0], WORKER_COMMAND, environment)
 

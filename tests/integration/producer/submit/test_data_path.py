@@ -9,7 +9,6 @@ import sys
 import time
 
 import numpy as np
-import psutil
 import pytest
 
 import poolq
@@ -17,7 +16,7 @@ from poolq_shared.host import shared_memory
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
 from tests.marks import BUG, FAULTY, MAX2, SLEEP, assert_max2, marked, plain
-from tests.processes import wait_until
+from tests.processes import slots_of, wait_until
 
 LARGE = (4, 2, 256, 256)
 
@@ -117,9 +116,8 @@ def test_a_segment_that_a_lost_attempt_touched_is_never_reused(local):
         name for name, batch in local._session.shm_pool.lent_now().items() if batch in job.id
     )
     wait_until(lambda: job.status() == StatusCode.RESULT_NOT_READY)
-    for child in psutil.Process(local.workers()[0].pid).children():
-        if "spawn_main" in " ".join(child.cmdline()):
-            child.send_signal(signal.SIGKILL)
+    for child in slots_of(local.workers()[0].pid):
+        child.send_signal(signal.SIGKILL)
     assert_max2([job.result(60)], [x])
     assert job.outcome().attempts == 2
     assert not (shared_memory.ROOT / segment).exists()

@@ -127,6 +127,16 @@ def test_a_job_that_kills_its_process_is_unexpected_and_its_pack_is_ok(fleet, de
     assert worker.process.poll() is None
 
 
+def test_the_first_slots_are_forked_and_one_that_replaces_them_is_spawned(fleet):
+    worker = start(fleet)
+    (slot,) = worker.children()
+    assert slot.cmdline() == slot.parent().cmdline()
+    assert slot.environ()["MALLOC_ARENA_MAX"] == "1"
+    slot.kill()
+    wait_until(lambda: any("spawn_main" in " ".join(each.cmdline()) for each in worker.children()))
+    assert_max2([fleet.client.submit(plain(), MAX2).result(60)], [plain()])
+
+
 def test_a_job_that_hangs_with_the_gil_is_stopped_at_its_time_limit(fleet):
     start(fleet)
     job = fleet.client.submit(marked(HOLD_GIL, 600), MAX2, ModelConfig(time_limit=1))

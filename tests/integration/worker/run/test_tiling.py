@@ -309,3 +309,11 @@ def test_a_streamed_output_that_cannot_be_written_is_not_ok(small, tmp_path):
     shutil.rmtree(out.parent)
     assert job.wait(60) == StatusCode.NOT_FOUND
     assert_room_is_free(small, before)
+
+
+def test_a_cold_worker_runs_a_large_file_on_its_kernel_from_the_first_tile(fleet, tmp_path):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.uint8, (512, 1024, 1024))
+    fleet.start("--nireq", 1, "--allow", tmp_path, env={"POOLQ_COMPILE": "auto"})
+    mean = Pooling("average", (2, 2, 2))
+    outcome = fleet.client.submit(tmp_path / "x.npy", mean, out=tmp_path / "y.npy").outcome(120)
+    assert outcome.profile["pool"].exec_type == "numba.shuffle"

@@ -8,9 +8,11 @@ from poolq_worker.engine.cpu.spec import BAND_SLACK, SLACK, Spec
 from poolq_worker.engine.recycling import CACHE_LINE
 
 # Roughly what NumPy takes: for any call, for each tap along each axis where it folds one axis at
-# a time, for each tap of each window where it cannot, and for each index that it follows.
+# a time, for each run of those in memory, for each tap of each window where it cannot fold, and for
+# each index that it follows.
 _CALL_SECONDS = 5e-5
 _FOLDED_SECONDS = 1e-9
+_RUN_SECONDS = 1e-8
 _GATHERED_SECONDS = 1.5e-8
 _INDEX_SECONDS = 5e-8
 
@@ -54,12 +56,13 @@ def numpy_seconds(problem: Problem) -> float:
         return _CALL_SECONDS + results * _INDEX_SECONDS
     if problem.index_mode or problem.mode in ("lp", "gem", "mode"):
         return 3 * _CALL_SECONDS + results * _taps(problem) * _GATHERED_SECONDS
-    taps, left = 0, math.prod(problem.in_shape)
-    for axis in problem.axes:
-        left = left // axis.size * axis.out
-        taps += left * min(axis.kernel, axis.size)
-    passes = 3 if problem.leaves_out or problem.backward else 1
-    return passes * (_CALL_SECONDS + taps * _FOLDED_SECONDS)
+    tap = _FOLDED_SECONDS * (1 if problem.mode in ("max", "min") else 2)  # Sums are widened.
+    seconds, left = _CALL_SECONDS, math.prod(problem.in_shape)
+    for at, axis in enumerate(problem.axes, 2):
+        left, run = left // axis.size * axis.out, math.prod(problem.in_shape[at:])
+        run *= axis.out if axis.stride == 1 or run == 1 else 1
+        seconds += left * min(axis.kernel, axis.size) * (tap + _RUN_SECONDS / run)
+    return seconds * (3 if problem.leaves_out or problem.backward else 1)
 
 
 def _taps(problem: Problem) -> int:

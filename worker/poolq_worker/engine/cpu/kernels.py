@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from poolq_shared.arrays.dtypes import Array
+from poolq_shared.pooling.effort import repeats
 from poolq_worker.engine import background
 from poolq_worker.engine.cpu.spec import Spec
 
@@ -16,7 +17,7 @@ Function = Callable[[Array, Array, Array | None, Array | None, Array, Array, int
 _COMPILER = "poolq_worker.engine.cpu.compiler"
 
 # Rough prices in seconds. Waiting until NumPy has cost as much at most doubles the best total.
-_IMPORT_SECONDS = 0.4
+_IMPORT_SECONDS = 0.3
 _LOAD_SECONDS = 0.01
 _COMPILE_SECONDS = 0.2
 
@@ -30,16 +31,17 @@ class LazyKernel:
 
     def earn(self, seconds: float) -> Function | None:
         """Counts work that would take NumPy `seconds`, and gives the kernel if it is due."""
-        self._spent += seconds
+        ahead = seconds * repeats()
+        worth, self._spent = self._spent + ahead, self._spent + seconds
         price = _COMPILE_SECONDS if self._sought_on_disk else _LOAD_SECONDS
         price += 0 if _COMPILER in sys.modules else _IMPORT_SECONDS
-        if self._spent < price:
+        if worth < price:
             return None
-        prepare = partial(self._prepare, may_compile=self._spent >= _COMPILE_SECONDS)
-        if seconds < price:
+        prepare = partial(self._prepare, may_compile=worth >= _COMPILE_SECONDS)
+        if ahead < price:
             background.start(prepare)
             return None
-        with background.lock:  # This one call would take NumPy longer than the wait.
+        with background.lock:  # The work at hand would take NumPy longer than the wait.
             return prepare()
 
     def require(self) -> Function:

@@ -11,6 +11,7 @@ import pytest
 
 from poolq_shared.arrays.inputs import Inputs
 from poolq_shared.errors import ParameterMismatch
+from poolq_shared.pooling.effort import first_of
 from poolq_shared.pooling.plan import plan
 from poolq_shared.pooling.pooling import Pooling
 from poolq_worker.engine import background, disk
@@ -79,6 +80,14 @@ def test_a_stream_of_small_arrays_earns_its_kernel():
 def test_one_huge_array_earns_its_kernel():
     x = np.ones((4096, 4096), np.int8)
     assert run(CpuBackend(), x, Pooling("max", 25, stride=1)).kernel == "numba.bands"
+
+
+def test_a_tile_earns_its_kernel_by_those_that_follow():
+    backend, x, pooling = CpuBackend(), np.ones((4, 22), np.int16), Pooling("min", (2, 11))
+    with first_of(10):
+        assert run(backend, x, pooling).kernel == "numpy"
+        with first_of(2000):
+            assert run(backend, x, pooling).kernel.startswith("numba.")
 
 
 def test_never_ignores_a_kernel_that_is_ready(monkeypatch):
