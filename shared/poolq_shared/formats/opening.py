@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -18,7 +19,7 @@ from poolq_shared.errors import (
     PoolqError,
     Unsupported,
 )
-from poolq_shared.formats import catalog, npy
+from poolq_shared.formats import catalog, npy, raw
 from poolq_shared.formats.dataset import Dataset
 from poolq_shared.formats.interface import NoSuchKey, ReadOptions, Source, no_such_key
 from poolq_shared.storage import is_zarr_folder, store_of
@@ -27,6 +28,8 @@ from poolq_shared.storage.locations import Location
 
 # A chunk this large is decoded however little memory a request has.
 ANY_CHUNK_BYTES = 2**26
+# More than the slices under one tile.
+_REMEMBERED_HEADERS = 512
 
 
 def open_path(
@@ -40,6 +43,7 @@ def open_path(
     mapped: bool = False,
     is_literal: bool = False,
     needs_key: bool = False,
+    often: bool = False,
 ) -> AbstractContextManager[Source]:
     """Reads the header of a file or a Zarr folder, which must be at `version`.
 
@@ -48,6 +52,7 @@ def open_path(
     The caller checks `path` itself.
     With `needs_key`, a file whose one array has no name does not ignore `key`.
     `mapped` allows memory maps, which end the process if their file is cut short.
+    With `often`, the header of a file on a disk may be remembered from the last time.
     """
 
     def start(options: ReadOptions) -> Source:
@@ -62,6 +67,8 @@ def open_path(
                 return source
             stream = io.BufferedReader(stream)
             options.on_close(stream.close)
+            if often and version is not None:
+                return _remembered(stream, options, _header(path, version, key, labels, is_literal))
         return _format_of(stream, key, needs_key).code.open_source(stream, options)
 
     return _Opened(path, start, key, labels, memory, is_literal)
@@ -116,6 +123,23 @@ def keys_in(path: Location | str, but: str) -> Collection[str]:
             return ()
     except NoSuchKey as error:
         return cast(NoSuchKey, error.__cause__).names
+
+
+@lru_cache(maxsize=_REMEMBERED_HEADERS)
+def _header(*identity: object) -> list[Source]:
+    """Empty until it is known."""
+    return []
+
+
+def _remembered(stream: BinaryIO, options: ReadOptions, header: list[Source]) -> Source:
+    """A TIFF's header takes longer than a tile's part of it. Only plain bytes need no reader."""
+    for known in header:
+        return known._replace(read=partial(raw.read_box, stream, *cast(Any, known.read).args[1:]))
+    source = catalog.format_of(stream).code.open_source(stream, options)
+    read = source.read
+    if isinstance(read, partial) and read.func is raw.read_box and not read.keywords:
+        header[:] = [source] if read.args[0] is stream else []
+    return source
 
 
 def _format_of(stream: BinaryIO, key: str | None, needs_key: bool) -> catalog.Format:

@@ -14,6 +14,7 @@ from poolq_shared.arrays.boxes import Box, Shape, cut, shape_of, slices, whole
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.errors import NetworkNotRead
 from poolq_shared.storage.files import MappableFile
+from poolq_shared.storage.paths import write_at
 from poolq_shared.storage.remote import RemoteFile
 
 # Up to here a copy costs less than a map, and holds no descriptor open.
@@ -114,9 +115,7 @@ def write_box(descriptor: int, offset: int, shape: Shape, box: Box, array: Array
     starts = _starts_of_runs(offset, shape, array.dtype, box, array.size) or []
     data, length = bytes_of(array), array.nbytes // len(starts)
     for number, position in enumerate(starts):
-        run, done = data[number * length : (number + 1) * length], 0
-        while done < length:
-            done += os.pwrite(descriptor, run[done:], position + done)
+        write_at(descriptor, data[number * length : (number + 1) * length], position)
 
 
 def _starts_of_runs(

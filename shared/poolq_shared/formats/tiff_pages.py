@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, BinaryIO
 
 import imagecodecs
@@ -27,7 +28,7 @@ def open_series(file: BinaryIO, series: Any) -> Source:
     stored = dtype.newbyteorder(series.parent.byteorder)
     if series.transform is None and (offset := series.dataoffset) is not None:
         require_bytes(stated, size - offset)
-        return Source(shape, stored, lambda box: raw.read_box(file, offset, shape, stored, box))
+        return Source(shape, stored, partial(raw.read_box, file, offset, shape, stored))
 
     require_bytes(stated, size, 8 if first.compression == 1 and first.is_contiguous else _MAX_RATIO)
     if series.transform is None and len(series) * first.size < math.prod(shape):

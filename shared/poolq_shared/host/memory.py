@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cache
 from pathlib import Path
 
 from poolq_shared.config.devices import Device
@@ -23,6 +24,7 @@ def parse_bytes(text: str) -> int:
     raise ValueError(f"{text!r} is not a size of 64KiB or more, such as 4GB or 512MiB")
 
 
+@cache
 def host_memory(root: Path = Path("/")) -> int:
     """The host's memory, within its container's limit."""
     limits = [

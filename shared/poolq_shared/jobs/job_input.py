@@ -73,7 +73,9 @@ def find_input(arguments: Arguments) -> JobInput:
     return JobInput(_open(arguments, file or name), file, open_key=other)
 
 
-def _open(arguments: Arguments, file: File | str | Url) -> AbstractContextManager[Source]:
+def _open(
+    arguments: Arguments, file: File | str | Url, *, often: bool = False
+) -> AbstractContextManager[Source]:
     place, version = (file.place, file.version) if isinstance(file, File) else (file, None)
     return formats.open_path(
         place,
@@ -81,6 +83,7 @@ def _open(arguments: Arguments, file: File | str | Url) -> AbstractContextManage
         labels=arguments.pooling.mode == "mode",
         version=version,
         memory=own_memory(),
+        often=often,
     )
 
 
@@ -138,7 +141,11 @@ def _of_slices(arguments: Arguments) -> JobInput:
     except PoolqError as error:
         raise formats.named(parts[0].place, error) from error
     source = slice_volume.joined(
-        shape, dtype, len(axes), lambda n: _open(arguments, parts[n]), max(at_once, usable_cores())
+        shape,
+        dtype,
+        len(axes),
+        lambda n: _open(arguments, parts[n], often=True),
+        max(at_once, usable_cores()),
     )
     source = source._replace(
         metadata=metadata, chunks=first.chunks and ((1,) * len(axes) + first.chunks)

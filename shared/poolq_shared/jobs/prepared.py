@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
 
 from msgspec.structs import replace
 
@@ -175,6 +174,5 @@ def _names_of(poolings: Sequence[Pooling]) -> tuple[str, ...]:
     )
 
 
-@cache
 def own_memory() -> int:
     return request_memory(CPU, 1)

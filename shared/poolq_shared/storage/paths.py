@@ -76,13 +76,17 @@ def sync(path: str | os.PathLike[str]) -> None:
         os.close(descriptor)
 
 
+def write_at(descriptor: int, data: memoryview, position: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], position + done)
+
+
 def write_new(path: str, data: Bytes) -> None:
     """Also starts writing it to the disk, which leaves its sync little to wait for."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
-        rest = memoryview(data).cast("B")
-        while rest:
-            rest = rest[os.write(descriptor, rest) :]
+        write_at(descriptor, memoryview(data).cast("B"), 0)
         # `posix_fadvise` would start it too, but then interrupts every core.
         _LIBC.sync_file_range(descriptor, _WHOLE_FILE, _WHOLE_FILE, _SYNC_FILE_RANGE_WRITE)
     finally:

@@ -120,6 +120,7 @@ def open_input(
         memory=work.memory,
         is_literal=work.format == 1,
         needs_key=needs_key,
+        often=spec.tile is not None,
         mapped=True,  # If the file is cut short meanwhile, only this slot dies, and is replaced.
     )
 

@@ -21,6 +21,7 @@ from poolq_shared.ledger.attempts import Finished
 from poolq_shared.ledger.connection import LedgerError
 from poolq_shared.ledger.stores import PLACEHOLDER, read_jobs
 from poolq_shared.outputs.matrix import as_rows
+from poolq_shared.pooling.effort import first_of
 from poolq_shared.pooling.plan import Plan, can_stack, plan_for, stacked
 from poolq_shared.pooling.regions import regions_of
 from poolq_shared.profile import Stage, StageStatus, Stopwatch
@@ -103,7 +104,8 @@ class _Runner(NamedTuple):
             group.append(job)
             size += job.inputs.x.nbytes if spec.stamp and job.inputs.x is not None else 0
             if size >= most:
-                finished += self._run_group(group, watch)
+                with first_of((len(specs) - len(finished)) // len(group)):
+                    finished += self._run_group(group, watch)
                 group, size, watch = [], 0, Stopwatch()
         finished += self._run_group(group, watch) if group else []
         read = {

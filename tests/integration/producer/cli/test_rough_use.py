@@ -53,7 +53,7 @@ def test_ctrl_c_held_down_prints_no_traceback(fleet, tmp_path, command, moment):
 def test_a_worker_outlives_billiards_helper_and_then_a_slot(fleet):
     worker = fleet.start("--nireq", 1)
     family = psutil.Process(worker.pid).children()
-    (helper,) = (each for each in family if "semaphore_tracker" in " ".join(each.cmdline()))
+    (helper,) = (each for each in family if "billiard.semaphore" in " ".join(each.cmdline()))
     helper.kill()
     worker.children()[0].kill()
     assert_max2([fleet.client.submit(plain(), MAX2).result(40)], [plain()])

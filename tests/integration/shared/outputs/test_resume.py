@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -13,6 +14,9 @@ import zarr
 from PIL import Image
 
 import poolq
+from poolq import direct_files
+from poolq.submit.output_names import onto_stack
+from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.ledger import batches
 from poolq_shared.pooling.pooling import Pooling
 from poolq_shared.status import StatusCode
@@ -140,6 +144,19 @@ def test_a_rerun_finds_the_rows_that_workers_saved_for_a_lost_batch(fleet, tmp_p
     worker.signal_all(signal.SIGCONT)
     wait_until(lambda: batches.count(fleet.client._session.server, lost.id).finished == 60)
     assert ran(fleet.client.map(paths, MEAN, out=out, stack=True)) == []
+    assert_stack(out, paths)
+
+
+def test_an_interrupted_direct_stack_keeps_the_rows_that_it_saved(tmp_path, monkeypatch):
+    paths, out = save_slides(tmp_path, 20), tmp_path / "all.npy"
+    jobs = list(onto_stack(out, [Arguments(path, MEAN) for path in paths], concat=False))
+    monkeypatch.setattr(direct_files, "_SAVE_BYTES", 5 * 6 * 4)  # Five rows.
+    monkeypatch.setattr(direct_files, "_SAVE_SECONDS", 600)
+    interrupt = mock.Mock(side_effect=[None] * 13 + [KeyboardInterrupt])
+    with pytest.raises(KeyboardInterrupt):
+        direct_files.run_direct(jobs, poolq.ModelConfig(), interrupt)
+    outcomes = direct_files.run_direct(jobs, poolq.ModelConfig(), mock.Mock())
+    assert [outcome.index for outcome in outcomes if outcome.message] == list(range(10))
     assert_stack(out, paths)
 
 

@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image
 from poolq_shared import errors, formats
 from poolq_shared.arrays.boxes import cut, slices, whole
 from poolq_shared.formats.metadata import AxisScale, Metadata
+from poolq_shared.storage.files import version_of
 from tests.files import metadata_of, noise
 
 
@@ -182,3 +184,26 @@ def test_a_tag_of_an_unknown_type_is_no_damage(tmp_path):
         file.seek(offset + 2)
         file.write(b"\x63\0")
     assert_array_equal(formats.load(path), noise(8, 9))
+
+
+@pytest.mark.parametrize(
+    ("options", "parses"),
+    [
+        ({}, 1),
+        ({"byteorder": ">", "resolution": (4, 4)}, 1),
+        ({"compression": "zlib"}, 3),
+        ({"extratags": [(274, "H", 1, 3, False)]}, 3),  # Upside down.
+    ],
+)
+def test_a_slice_that_is_opened_often_reads_as_it_does_once(tmp_path, options, parses):
+    path, box = tmp_path / "z0.tif", ((3, 20), (5, 30))
+    for shape in ((40, 50), (50, 41)):
+        tifffile.imwrite(path, noise(*shape).astype(np.uint16), **options)
+        with formats.open_path(path) as source:
+            expected, metadata = source.read(box), source.metadata
+        with mock.patch.object(tifffile, "TiffFile", wraps=tifffile.TiffFile) as parse:
+            for _ in range(3):
+                with formats.open_path(path, version=version_of(path), often=True) as source:
+                    assert_array_equal(source.read(box), expected, strict=True)
+                    assert (source.shape, source.metadata) == (shape, metadata)
+        assert parse.call_count == parses

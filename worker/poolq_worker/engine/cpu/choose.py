@@ -9,7 +9,7 @@ from poolq_shared.pooling.windows import Axis
 from poolq_worker.engine.cpu.reducers import reducer_for
 from poolq_worker.engine.cpu.reducers.base import FLOAT64_CHAIN, Mode, stored_as
 from poolq_worker.engine.cpu.reducers.extremes import extreme_for
-from poolq_worker.engine.cpu.reducers.sums import float_mean
+from poolq_worker.engine.cpu.reducers.sums import FloatMean, float_mean
 from poolq_worker.engine.cpu.spec import STRIP_TAPS, AxisSpec, Omit, Spec
 
 _UNIT = Axis()
@@ -23,6 +23,8 @@ _SHUFFLE_EXTENT = 33
 
 # Unrolling stops paying, and starts to cost compile time, past a 3x3x3 window.
 _UNROLLED_TAPS = 27
+# In a line of windows that do not overlap, it stops sooner.
+_SEQUENCE_TAPS = 4
 
 # With fewer rows in a window, `shuffle` is quicker; but not on short rows, which are mostly edges.
 _BAND_ROWS, _SHORT_BAND_ROWS, _SHORT_ROW = 8, 5, 32
@@ -66,6 +68,9 @@ def _fold(problem: Problem) -> Spec | None:
     staged = rows > 3 and not w.adaptive and columns > 2 * w.stride
     # Its vectors start anywhere in a pixel, which a mask of pixels cannot follow.
     staged &= not (omit and omit.mask == "pixel")
+    # Such as the tokens of a sentence. Inputs of many lengths must not take a kernel each.
+    is_sequence = rows == 1 and w.stride == w.kernel > _SEQUENCE_TAPS
+    is_long = is_sequence or columns >= 2 * STRIP_TAPS
 
     if _fits_registers(problem):
         strategy, staged, chain = "shuffle", False, rows + w.kernel
@@ -74,16 +79,18 @@ def _fold(problem: Problem) -> Spec | None:
         strategy, steps = "spans", columns // _SPAN_LANES + 8
         chain = rows + steps if staged else rows * steps
         axes = (*_unrolled(d, h), _looped(w))
-    elif problem.inner >= _STRIP_CHANNELS and columns >= 2 * STRIP_TAPS and not staged:
+    elif problem.inner >= _STRIP_CHANNELS and is_long and not staged:
         strategy, chain = "strips", rows * STRIP_TAPS + columns // STRIP_TAPS + 1
         axes = (*_unrolled(d, h), _looped(w))
     else:
         strategy, chain = "channels", rows + columns if staged else rows * columns
-        axes = (*_unrolled(d, h), _looped(w)) if staged else _unrolled(d, h, w)
+        axes = (*_unrolled(d, h), _looped(w)) if staged or is_sequence else _unrolled(d, h, w)
 
     reducer = reducer_for(problem, chain)
     if reducer is None:
         return None
+    if is_sequence and strategy != "shuffle" and isinstance(reducer, FloatMean):
+        reducer = replace(reducer, divisor=1 if reducer.divisor == 1 else None)
     spec = Spec(
         strategy, reducer.for_many_steps() if staged else reducer, axes, staged=staged, omit=omit
     )

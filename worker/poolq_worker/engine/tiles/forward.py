@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -66,6 +67,7 @@ def _pool_part(run: Run, plan: Plan, box: Box, held: TileSource) -> Sequence[Arr
     return [output, *(to_whole(plan, box, span, each) for each in indices)]
 
 
+@lru_cache(maxsize=256)
 def pooling_of(plan: Plan, box: Box) -> Pooling:
     plain = replace(
         plan.pooling, layout=plan.layout, color="RAW", index_mode="image", index_type="int64"

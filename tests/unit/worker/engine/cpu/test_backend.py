@@ -113,6 +113,12 @@ def test_many_shapes_share_few_kernels(layout):
     assert len(set(map(spec_of, whole, shapes))) <= 10
 
 
+@pytest.mark.parametrize("features", [32, 768])
+def test_sentences_of_any_length_share_few_kernels(features):
+    mean = Pooling("average", output_size=1, layout="WC")
+    assert len({spec_of(mean, (length, features)) for length in range(5, 513)}) <= 2
+
+
 def test_racing_processes_leave_one_entry_that_a_third_loads(cache):
     racers = [start_process("always") for _ in range(2)]
     assert [output_of(racer) for racer in racers] == ["numba.shuffle True"] * 2
