@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from poolq import direct
+from poolq.torch.threads import on_pytorchs_threads
 from poolq_shared.arrays.dtypes import DTYPES, SUPPORTED, DType
 from poolq_shared.arrays.inputs import as_host_array
 from poolq_shared.errors import Unsupported
@@ -32,7 +33,8 @@ def pool_tensors(
     if not (x.is_cuda or x.is_cpu):
         raise Unsupported(f"poolq runs on the CPU and on CUDA, not on {x.device.type}")
     if x.is_cpu:
-        return _the_long_way(x, pooling, mask, indices)
+        with on_pytorchs_threads():
+            return _the_long_way(x, pooling, mask, indices)
     number = x.get_device()
     stream = direct.gpu_engine(number).on_stream
     with torch.cuda.device(number), stream(torch.cuda.current_stream(number)):

@@ -3,14 +3,24 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from functools import partial
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+
+class Team(NamedTuple):
+    """Another library's threads. They spin after its work, and would take the cores from ours."""
+
+    size: int
+    run: Callable[[Callable[[], None]], None]  # Calls it on each of them, and waits.
+
+
+lent_team = ContextVar[Team | None]("lent_team", default=None)
 
 _spare: list[SimpleQueue[Callable[[], None]]] = []
 
@@ -21,31 +31,40 @@ os.register_at_fork(after_in_child=_spare.clear)
 def split(work: Callable[[int, int], R], total: int, parts: int, threads: int) -> list[R]:
     """Runs `work` on even shares of `range(total)`."""
     shares = list(pairwise(total * i // parts for i in range(parts + 1)))
-    return gather(lambda share: work(*share), shares, threads)
+    return gather(lambda share: work(*share), shares, threads, lent_team.get())
 
 
-def each(work: Callable[[T], object], items: Iterable[T], threads: int) -> None:
+def each(
+    work: Callable[[T], object], items: Iterable[T], threads: int, team: Team | None = None
+) -> None:
     """Calls `work` on every item, on up to `threads` threads. The first error stops them all."""
     rest, lock, errors = iter(items), threading.Lock(), list[BaseException]()
     first, ended = list(islice(rest, max(threads, 1))), SimpleQueue[None]()
+
+    def take() -> Any:
+        with lock:
+            return next(rest, rest)
 
     def run(item: Any) -> None:
         try:
             while item is not rest and not errors:
                 work(item)
-                with lock:
-                    item = next(rest, rest)
+                item = take()
         except BaseException as error:
             errors.append(error)
         ended.put(None)
 
-    for item in first[1:]:
-        _on_a_spare_thread(partial(run, item))
-    for item in first[:1]:
-        run(item)
-    for _ in first:
-        if not any(isinstance(error, KeyboardInterrupt) for error in errors):
-            ended.get()
+    if team is not None and team.size == len(first) > 1:
+        rest = chain(first, rest)
+        team.run(lambda: run(take()))
+    else:
+        for item in first[1:]:
+            _on_a_spare_thread(partial(run, item))
+        for item in first[:1]:
+            run(item)
+        for _ in first:
+            if not any(isinstance(error, KeyboardInterrupt) for error in errors):
+                ended.get()
     if errors:
         raise errors[0]
 
@@ -65,10 +84,12 @@ def _on_a_spare_thread(call: Callable[[], None]) -> None:
     inbox.put(call)
 
 
-def gather(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+def gather(
+    work: Callable[[T], R], items: Sequence[T], threads: int, team: Team | None = None
+) -> list[R]:
     """As `each`, with the results in order."""
     results: dict[int, R] = {}
-    each(lambda at: results.update({at: work(items[at])}), range(len(items)), threads)
+    each(lambda at: results.update({at: work(items[at])}), range(len(items)), threads, team)
     return [results[at] for at in range(len(items))]
 
 

@@ -1,13 +1,17 @@
 """`poolq.torch`. It is skipped without PyTorch."""
 
 import dataclasses
+import threading
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 
 import poolq
 from poolq import Pooling
+from poolq_shared.host import threads
 from poolq_worker.engine import background
+from poolq_worker.engine.cpu import backend as cpu_backend
 from tests import strategies
 
 torch = pytest.importorskip("torch")
@@ -153,3 +157,26 @@ def test_without_autograd_it_gives_the_same(device, dtype, kind):
 def test_an_array_is_refused():
     with pytest.raises(poolq.ParameterMismatch, match=r"poolq\.pool"):
         poolq_torch.pool([1, 2], MEAN)
+
+
+def test_on_the_cpu_the_work_is_shared_among_pytorchs_own_threads(monkeypatch):
+    x, mask = tokens("cpu", torch.float32, (64, 64, 512))
+    seen, both, run_share = set(), threading.Barrier(2), cpu_backend._run_share
+
+    def watched(launch, *rest):
+        if launch.most_threads > 1 and threading.get_native_id() not in seen:
+            seen.add(threading.get_native_id())
+            both.wait(30)
+        return run_share(launch, *rest)
+
+    monkeypatch.setattr(cpu_backend, "_run_share", watched)
+    monkeypatch.setattr(cpu_backend.CpuBackend, "_is_due", lambda *_: True)
+    monkeypatch.setattr(threads, "_on_a_spare_thread", None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    torch.testing.assert_close(poolq_torch.pool(x, MEAN, mask=mask), by_hand(x, mask))
+    assert len(seen) == 2
+
+    monkeypatch.setattr(cpu_backend, "_run_share", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        poolq_torch.pool(x, MEAN, mask=mask)
+    assert threads.lent_team.get() is None

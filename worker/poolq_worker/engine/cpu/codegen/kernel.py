@@ -169,7 +169,10 @@ class Kernel:
         state = Variable(*self.start(lanes))
         with ExitStack() as loops:
             for taps in levels:
-                at += loops.enter_context(self.code.loop(0, taps.count)) * taps.step
+                tap = loops.enter_context(self.code.loop(0, taps.count))
+                at += tap * taps.step
+                if taps.ahead is not None:
+                    self.x.prefetch_vector(taps.ahead + tap * lanes, lanes)
             state.set(*self.reducer.step(state.get(), read(at)))
         return state.get()
 

@@ -14,8 +14,8 @@ from poolq_worker.engine.cpu.values import Code, Value, Variable, bits, llvm_typ
 
 _AHEAD_BYTES = 8192
 _LINE_BYTES = 64
-# LLVM's arguments for a read of data into the second-level cache, which has more misses in flight.
-_PREFETCH_KIND = (0, 2, 1)
+# LLVM's arguments for a read of data into a cache. The second level has more misses in flight.
+_FIRST_LEVEL, _SECOND_LEVEL = (0, 3, 1), (0, 2, 1)
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,23 @@ class Memory:
         address = self._address(at, value.lanes)
         self.code.builder.store(value.ir, address, align=bits(self.dtype) // 8)
 
-    def prefetch(self, start: Value, count: Value, ahead: int = _AHEAD_BYTES) -> None:
-        """Asks, in order, for `count` elements `ahead` bytes past `start`, in the array or not."""
-        builder, size, word = self.code.builder, bits(self.dtype) // 8, llvm_type("int32")
-        start += ahead // size
+    def prefetch(self, start: Value, count: Value) -> None:
+        """Asks, in order, for `count` elements some way past `start`, in the array or not."""
+        size = bits(self.dtype) // 8
+        start += _AHEAD_BYTES // size
         with self.code.loop(start, start + count, _LINE_BYTES // size) as at:
-            address = builder.bitcast(self._address(at), llvm_type("uint8").as_pointer())
-            signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-            function = get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-            builder.call(function, [address, *map(word, _PREFETCH_KIND)])
+            self._ask_for(at, _SECOND_LEVEL)
+
+    def prefetch_vector(self, at: Value, lanes: int) -> None:
+        for lane in range(0, lanes, _LINE_BYTES * 8 // bits(self.dtype)):
+            self._ask_for(at + lane, _FIRST_LEVEL)
+
+    def _ask_for(self, at: Value, kind: tuple[int, ...]) -> None:
+        builder, word = self.code.builder, llvm_type("int32")
+        address = builder.bitcast(self._address(at), llvm_type("uint8").as_pointer())
+        signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        function = get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(word, kind)])
 
     def holds(self, first: Value, last: Value, lanes: int) -> Value:
         """Whether every vector that starts from `first` to `last` lies in the array."""

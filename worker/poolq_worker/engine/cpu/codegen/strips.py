@@ -52,10 +52,9 @@ def _fold_strip(
 
     def fold(own: Kernel) -> None:
         def state_at(channel: Value) -> State:
-            if is_line:  # Meanwhile the next strip is fetched, in the order of memory.
-                ahead = row.source + first + (strip.step + channel) * strip.count
-                own.x.prefetch(ahead, strip.count * lanes, 0)
-            return own.fold(row, first + channel, lanes, strip)
+            # Meanwhile the next strip of a line is fetched, in the order of memory.
+            ahead = row.source + first + (strip.step + channel) * strip.count if is_line else None
+            return own.fold(row, first + channel, lanes, replace(strip, ahead=ahead))
 
         if not is_line:
             own.prefetch(row.source + first, row.taps, strip.step, strip.count)
