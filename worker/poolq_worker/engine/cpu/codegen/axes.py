@@ -79,10 +79,6 @@ class Axis:
         taps = Taps(count, pitch * self.dilation, self._spec.kernel)
         return Window(first * pitch, taps, divisor.to("float64"), first, skipped)
 
-    def fresh(self, window: Window) -> Value:
-        """About how many of a window's elements the window before did not read."""
-        return window.taps.count if self._spec.adaptive else self.stride.minimum(window.taps.count)
-
     def digit(self, window: Window, index_mode: str | None) -> Digit:
         if index_mode != "mask":
             return Digit(window.first, self.dilation, self.size)

@@ -11,10 +11,6 @@ def emit(kernel: Kernel, row: OutputRow) -> None:
     with code.loop(row.begin, row.end) as i:
         window = kernel.w.window(i, kernel.inner, kernel.reducer.inclusive)
         count = row.divisor * window.divisor
-        if not row.stage:
-            kernel.prefetch(
-                row.source + window.offset, row.taps, kernel.inner, kernel.w.fresh(window)
-            )
         with code.loop(0, kernel.inner, lanes) as channel:
             state = kernel.fold(row, window.offset + channel, lanes, window.taps)
             kernel.finish(row, i * kernel.inner + channel, state, count, lanes)

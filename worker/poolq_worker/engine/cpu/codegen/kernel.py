@@ -8,12 +8,11 @@ from functools import partial, reduce
 from poolq_worker.engine.cpu.codegen.axes import Axis, Taps, Window
 from poolq_worker.engine.cpu.codegen.memory import Memory
 from poolq_worker.engine.cpu.reducers.base import Reducer
-from poolq_worker.engine.cpu.spec import AXIS_FIELDS, OVERFLOWED, Spec
+from poolq_worker.engine.cpu.spec import AXIS_FIELDS, OVERFLOWED, STRIP_TAPS, Spec
 from poolq_worker.engine.cpu.values import Code, State, Value, Variable, bits
 
-# A processor still follows shorter pieces as one stream.
-_SHORTEST_PIECE_BYTES = 128
-_PAGE_BYTES = 4096
+# How much of the input is asked for before it is read.
+_AHEAD_BYTES = 8192
 
 Read = Callable[[Value], State]
 Get = Callable[[Memory, Value, int], Value]
@@ -57,6 +56,8 @@ class Kernel:
         """Loops over the rows of output pixels `begin` to `end`, and keeps writes below `end`."""
         code, d, h, w, inclusive = self.code, self.d, self.h, self.w, self.mode.inclusive
         self.y = replace(self.y, size=end * self.inner)
+        if not self.spec.staged:  # Then most of a window's rows were read for the one before.
+            self.x = replace(self.x, ahead=self._ahead())
         row_pitch = w.size * self.inner
         plane_pitch = h.size * row_pitch
         first, last = begin // w.out, (end - 1) // w.out
@@ -66,7 +67,6 @@ class Kernel:
             with code.loop(first.maximum(top), (last + 1).minimum(top + h.out)) as row:
                 tall, left = h.window(row - top, row_pitch, inclusive), row * w.out
                 source = item * d.size * plane_pitch + deep.offset + tall.offset
-                self.prefetch(source, [deep.taps], row_pitch, h.fresh(tall))
                 yield OutputRow(
                     begin=(begin - left).maximum(0),
                     end=(end - left).minimum(w.out),
@@ -77,18 +77,20 @@ class Kernel:
                     windows=(deep, tall),
                 )
 
-    def prefetch(self, source: Value, levels: Sequence[Taps], pitch: Value, count: Value) -> None:
-        """Asks for what follows `count` pieces of `pitch` elements, at each position of `levels`.
+    def _ahead(self) -> Value:
+        """From an element to one that is read soon, but not by the same windows.
 
-        Pieces that share a page are read in turns, which a processor does not see as a stream.
+        They read their planes and rows in turns, which a processor does not see as a stream.
         """
-        size = pitch * (bits(self.x.dtype) // 8)
-        with ExitStack() as scope:
-            in_turns = (size >= _SHORTEST_PIECE_BYTES) & (size < _PAGE_BYTES) & (count > 1)
-            scope.enter_context(self.code.when(in_turns))
-            for taps in levels:
-                source += scope.enter_context(self.code.loop(0, taps.count)) * taps.step
-            self.x.prefetch(source, count * pitch)
+        deep, down, across = ((a.size // a.out).maximum(1) for a in (self.d, self.h, self.w))
+        whole = self.code.constant(_AHEAD_BYTES * 8 // bits(self.x.dtype))
+        row, share = self.w.size * self.inner, whole // deep
+        plane = self.h.size * row
+        behind = (deep * plane).maximum(whole)
+        below = (down * row).maximum(share)
+        beside = (across.minimum(STRIP_TAPS) * self.inner).maximum(share // down)
+        is_shallow = (deep > 1) & (plane < whole * 2)
+        return is_shallow.where(behind, (row < share).where(below, beside))
 
     def scratch_arrays(self, count: int) -> tuple[Memory, ...]:
         """Scratch memory, in equal shares."""
@@ -172,7 +174,7 @@ class Kernel:
                 tap = loops.enter_context(self.code.loop(0, taps.count))
                 at += tap * taps.step
                 if taps.ahead is not None:
-                    self.x.prefetch_vector(taps.ahead + tap * lanes, lanes)
+                    self.x.prefetch(taps.ahead + tap * lanes, lanes)
             state.set(*self.reducer.step(state.get(), read(at)))
         return state.get()
 

@@ -12,10 +12,9 @@ from numba.core.cgutils import alloca_once, get_or_insert_function
 
 from poolq_worker.engine.cpu.values import Code, Value, Variable, bits, llvm_type
 
-_AHEAD_BYTES = 8192
 _LINE_BYTES = 64
-# LLVM's arguments for a read of data into a cache. The second level has more misses in flight.
-_FIRST_LEVEL, _SECOND_LEVEL = (0, 3, 1), (0, 2, 1)
+# LLVM's arguments for a read of data into the first-level cache.
+_PREFETCH_KIND = (0, 3, 1)
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Memory:
     pointer: Any
     dtype: str
     size: Value
+    ahead: Value | None = None  # Each vector that is loaded asks for the one so many elements on.
 
     def part(self, start: Value, size: Value) -> "Memory":
         return Memory(self.code, self._address(start), self.dtype, size)
@@ -38,6 +38,8 @@ class Memory:
 
     def load(self, at: Value | int, lanes: int | None = None) -> Value:
         """Unchecked: every lane must lie in the array."""
+        if lanes and self.ahead is not None:
+            self.prefetch(self.ahead + at, lanes)
         loaded = self.code.builder.load(self._address(at, lanes), align=bits(self.dtype) // 8)
         return Value(self.code, loaded, self.dtype)
 
@@ -46,23 +48,14 @@ class Memory:
         address = self._address(at, value.lanes)
         self.code.builder.store(value.ir, address, align=bits(self.dtype) // 8)
 
-    def prefetch(self, start: Value, count: Value) -> None:
-        """Asks, in order, for `count` elements some way past `start`, in the array or not."""
-        size = bits(self.dtype) // 8
-        start += _AHEAD_BYTES // size
-        with self.code.loop(start, start + count, _LINE_BYTES // size) as at:
-            self._ask_for(at, _SECOND_LEVEL)
-
-    def prefetch_vector(self, at: Value, lanes: int) -> None:
-        for lane in range(0, lanes, _LINE_BYTES * 8 // bits(self.dtype)):
-            self._ask_for(at + lane, _FIRST_LEVEL)
-
-    def _ask_for(self, at: Value, kind: tuple[int, ...]) -> None:
+    def prefetch(self, at: Value, lanes: int) -> None:
+        """Asks for a vector, in the array or not."""
         builder, word = self.code.builder, llvm_type("int32")
-        address = builder.bitcast(self._address(at), llvm_type("uint8").as_pointer())
-        signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-        function = get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [address, *map(word, kind)])
+        for lane in range(0, lanes, _LINE_BYTES * 8 // bits(self.dtype)):
+            address = builder.bitcast(self._address(at + lane), llvm_type("uint8").as_pointer())
+            signature = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+            function = get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+            builder.call(function, [address, *map(word, _PREFETCH_KIND)])
 
     def holds(self, first: Value, last: Value, lanes: int) -> Value:
         """Whether every vector that starts from `first` to `last` lies in the array."""

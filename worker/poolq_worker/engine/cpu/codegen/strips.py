@@ -49,6 +49,9 @@ def _fold_strip(
     """Under a mask of pixels, most strips are kept whole or are all padding, which is not read."""
     code, spec = kernel.code, kernel.spec
     is_line = all(axis.unit for axis in spec.axes[:2]) and spec.axes[2].dilation == 1
+    if is_line:
+        kernel = copy(kernel)
+        kernel.x = replace(kernel.x, ahead=None)
 
     def fold(own: Kernel) -> None:
         def state_at(channel: Value) -> State:
@@ -56,8 +59,6 @@ def _fold_strip(
             ahead = row.source + first + (strip.step + channel) * strip.count if is_line else None
             return own.fold(row, first + channel, lanes, replace(strip, ahead=ahead))
 
-        if not is_line:
-            own.prefetch(row.source + first, row.taps, strip.step, strip.count)
         add(state_at)
 
     if not is_line or spec.omit != Omit(False, None, "pixel") or kernel.reducer.inclusive:
