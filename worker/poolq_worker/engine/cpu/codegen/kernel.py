@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from operator import and_
 
 from poolq_worker.engine.cpu.codegen.axes import Axis, Taps, Window
 from poolq_worker.engine.cpu.codegen.memory import Memory
@@ -122,9 +123,11 @@ class Kernel:
         checked, unchecked = partial(fetch, Memory.read), partial(fetch, Memory.load)
         if not levels:
             return checked(first)
-        last = sum((taps.step * (taps.count - 1) for taps in levels), first)
-        easy = sources[0].holds(first, last, lanes)
+        reach = sum((taps.step * (taps.count - 1) for taps in levels), self.code.constant(lanes))
+        easy = sources[0].holds(first, reach)
         unroll = all(taps.most for taps in levels)
+        if unroll and not self.reducer.ignores_repeats:
+            easy = reduce(and_, (taps.count.equals(taps.most or 0) for taps in levels), easy)
 
         state = Variable(*self.start(lanes))
         with self.code.either(easy, likely=True) as (then, otherwise):
@@ -155,17 +158,14 @@ class Kernel:
         return kept
 
     def _fold_unrolled(self, read: Read, at: Value, levels: Sequence[Taps]) -> State:
-        """A tap that a clipped window lacks reads its last one again, and counts for nothing."""
-        places = [(at, self.code.constant(1, "bool"))]
+        """A tap that a clipped window lacks reads its last one again, if repeats do no harm."""
+        places = [at]
         for taps in levels:
-            places = [
-                (position + taps.step * (taps.count - 1).minimum(i), real & (taps.count > i))
-                for position, real in places
-                for i in range(taps.most or 0)
-            ]
-        if self.reducer.ignores_repeats:
-            return reduce(self.reducer.step, (read(position) for position, _ in places))
-        return reduce(self.reducer.step, (self.keep(real, read(p)) for p, real in places))
+            numbers: list[Value | int] = [*range(taps.most or 0)]
+            if self.reducer.ignores_repeats:
+                numbers = [(taps.count - 1).minimum(i) for i in numbers]
+            places = [position + taps.step * i for position in places for i in numbers]
+        return reduce(self.reducer.step, map(read, places))
 
     def _fold_looped(self, lanes: int, read: Read, at: Value, levels: Sequence[Taps]) -> State:
         state = Variable(*self.start(lanes))
@@ -207,7 +207,8 @@ class Kernel:
         """Reports it if any defined lane has overflowed."""
         overflowed = self.reducer.overflowed(state)
         if overflowed is not None:
-            self.report(OVERFLOWED, defined.where(overflowed, 0).any())
+            with self.code.when(overflowed.any(), likely=False):
+                self.report(OVERFLOWED, defined.where(overflowed, 0).any())
 
     def report(self, flag: int, condition: Value) -> None:
         (status,) = self.status.get()

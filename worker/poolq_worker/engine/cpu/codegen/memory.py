@@ -57,15 +57,15 @@ class Memory:
             function = get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
             builder.call(function, [address, *map(word, _PREFETCH_KIND)])
 
-    def holds(self, first: Value, last: Value, lanes: int) -> Value:
-        """Whether every vector that starts from `first` to `last` lies in the array."""
-        return (first >= 0) & (last <= self.size - lanes)
+    def holds(self, first: Value, count: Value | int) -> Value:
+        """Whether `count` elements from `first` on lie in it. In a loop it is one comparison."""
+        return first.to("uint64") < (self.size + 1 - count).maximum(0).to("uint64")
 
     def read(self, at: Value, lanes: int) -> Value:
         """Lanes outside the array hold any value."""
         code, spare = self.code, stack_array(self.code, self.dtype, lanes)
         found = Variable(code.constant(0, self.dtype, lanes))
-        with code.either(self.holds(at, at, lanes), likely=True) as (then, otherwise):
+        with code.either(self.holds(at, lanes), likely=True) as (then, otherwise):
             with then:
                 found.set(self.load(at, lanes))
             with otherwise:
