@@ -53,7 +53,7 @@ def warm_up(run: Callable[[], Any]) -> None:
     """Calls it as a program would that keeps coming back, until it has earned its kernels."""
     for _ in range(8):
         calls, deadline = 0, monotonic() + 0.05
-        while calls < 3 or monotonic() < deadline:
+        while calls < 12 or monotonic() < deadline:
             run()
             calls += 1
         background.settle()
