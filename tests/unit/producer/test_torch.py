@@ -1,6 +1,9 @@
 """`poolq.torch`. It is skipped without PyTorch."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 import threading
 from contextlib import nullcontext
 from unittest import mock
@@ -180,3 +183,19 @@ def test_on_the_cpu_the_work_is_shared_among_pytorchs_own_threads(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         poolq_torch.pool(x, MEAN, mask=mask)
     assert threads.lent_team.get() is None
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
+    program = """
+import os, signal, torch, poolq, poolq.torch
+torch.set_num_threads(2)
+x, whole = torch.ones(64, 64, 512), poolq.Pooling("sum", output_size=1, layout="NWC")
+poolq.torch.pool(x, whole)
+if os.fork() == 0:
+    signal.alarm(20)
+    print(poolq.torch.pool(x, whole).numpy().mean(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    environment = os.environ | {"POOLQ_COMPILE": "always"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"64.0\n"

@@ -57,7 +57,7 @@ class Kernel:
         """Loops over the rows of output pixels `begin` to `end`, and keeps writes below `end`."""
         code, d, h, w, inclusive = self.code, self.d, self.h, self.w, self.mode.inclusive
         self.y = replace(self.y, size=end * self.inner)
-        if not self.spec.staged:  # Then most of a window's rows were read for the one before.
+        if not self.spec.staged:  # Staged rows were mostly read for the output row before.
             self.x = replace(self.x, ahead=self._ahead())
         row_pitch = w.size * self.inner
         plane_pitch = h.size * row_pitch
