@@ -62,14 +62,20 @@ def open_path(
                 raise NetworkNotRead("the folder is not a Zarr array or group")
             return cast(Source, catalog.load(catalog.ZARR).open_folder(stream, key, needs_key))
         options.on_close(stream.close)
+        remembered = None
         if isinstance(stream, io.FileIO):
             if not needs_key and (source := npy.open_quickly(stream)) is not None:
                 return source
             stream = io.BufferedReader(stream)
             options.on_close(stream.close)
             if often and version is not None:
-                return _remembered(stream, options, _header(path, version, key, labels, is_literal))
-        return _format_of(stream, key, needs_key).code.open_source(stream, options)
+                remembered = _header(path, version, key, labels, is_literal, needs_key)
+        if remembered:
+            return _on_stream(remembered[0], stream)
+        source = _format_of(stream, key, needs_key).code.open_source(stream, options)
+        if remembered is not None and _is_plain_bytes(source, stream):
+            remembered.append(source)
+        return source
 
     return _Opened(path, start, key, labels, memory, is_literal)
 
@@ -127,19 +133,19 @@ def keys_in(path: Location | str, but: str) -> Collection[str]:
 
 @lru_cache(maxsize=_REMEMBERED_HEADERS)
 def _header(*identity: object) -> list[Source]:
-    """Empty until it is known."""
+    """Empty until it is known. A TIFF's takes longer to read than a tile's part of the file."""
     return []
 
 
-def _remembered(stream: BinaryIO, options: ReadOptions, header: list[Source]) -> Source:
-    """A TIFF's header takes longer than a tile's part of it. Only plain bytes need no reader."""
-    for known in header:
-        return known._replace(read=partial(raw.read_box, stream, *cast(Any, known.read).args[1:]))
-    source = catalog.format_of(stream).code.open_source(stream, options)
+def _is_plain_bytes(source: Source, stream: BinaryIO) -> bool:
+    """Only then does it need no reader of its format, and so outlive its stream."""
     read = source.read
-    if isinstance(read, partial) and read.func is raw.read_box and not read.keywords:
-        header[:] = [source] if read.args[0] is stream else []
-    return source
+    is_raw = isinstance(read, partial) and read.func is raw.read_box and not read.keywords
+    return is_raw and cast(Any, read).args[0] is stream
+
+
+def _on_stream(source: Source, stream: BinaryIO) -> Source:
+    return source._replace(read=partial(raw.read_box, stream, *cast(Any, source.read).args[1:]))
 
 
 def _format_of(stream: BinaryIO, key: str | None, needs_key: bool) -> catalog.Format:
