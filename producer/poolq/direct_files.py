@@ -29,7 +29,7 @@ from poolq_shared.outputs.target import Target
 from poolq_shared.profile import Stage, Stopwatch, profile_of, totals
 from poolq_shared.status import StatusCode
 
-# A stack's rows are saved in bulk, so a kill may cost this much work, and one job.
+# A stack's rows are saved in bulk, so a kill may cost this much work.
 _SAVE_SECONDS, _SAVE_BYTES = 0.5, 2**22
 
 
@@ -71,15 +71,17 @@ class _UnsavedRows:
         self._bytes, self._saved_at = 0, time.monotonic()
 
     def add(self, target: Target, arrays: Sequence[Array]) -> None:
-        """If the earlier ones are due and cannot be saved, they stay, and this one fails."""
-        if self._bytes >= _SAVE_BYTES or time.monotonic() - self._saved_at > _SAVE_SECONDS:
-            self.save()
-        self._jobs.append((target, arrays))
-        self._bytes += sum(array.nbytes for array in arrays)
+        """If they are due and cannot be saved, the earlier ones stay, and this one fails."""
+        size = self._bytes + sum(array.nbytes for array in arrays)
+        if size >= _SAVE_BYTES or time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self.save((target, arrays))
+        else:
+            self._jobs.append((target, arrays))
+            self._bytes = size
 
-    def save(self) -> None:
-        if self._jobs:
-            self._store.save(self._jobs)
+    def save(self, *more: tuple[Target, Sequence[Array]]) -> None:
+        if jobs := [*self._jobs, *more]:
+            self._store.save(jobs)
         self._jobs, self._bytes, self._saved_at = [], 0, time.monotonic()
 
 

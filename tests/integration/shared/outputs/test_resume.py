@@ -147,16 +147,19 @@ def test_a_rerun_finds_the_rows_that_workers_saved_for_a_lost_batch(fleet, tmp_p
     assert_stack(out, paths)
 
 
-def test_an_interrupted_direct_stack_keeps_the_rows_that_it_saved(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("seconds", "kept"), [(600, 10), (0, 13)], ids=["quick", "slow"])
+def test_an_interrupted_direct_stack_keeps_the_rows_that_it_saved(
+    tmp_path, monkeypatch, seconds, kept
+):
     paths, out = save_slides(tmp_path, 20), tmp_path / "all.npy"
     jobs = list(onto_stack(out, [Arguments(path, MEAN) for path in paths], concat=False))
     monkeypatch.setattr(direct_files, "_SAVE_BYTES", 5 * 6 * 4)  # Five rows.
-    monkeypatch.setattr(direct_files, "_SAVE_SECONDS", 600)
+    monkeypatch.setattr(direct_files, "_SAVE_SECONDS", seconds)
     interrupt = mock.Mock(side_effect=[None] * 13 + [KeyboardInterrupt])
     with pytest.raises(KeyboardInterrupt):
         direct_files.run_direct(jobs, poolq.ModelConfig(), interrupt)
     outcomes = direct_files.run_direct(jobs, poolq.ModelConfig(), mock.Mock())
-    assert [outcome.index for outcome in outcomes if outcome.message] == list(range(10))
+    assert [outcome.index for outcome in outcomes if outcome.message] == list(range(kept))
     assert_stack(out, paths)
 
 
