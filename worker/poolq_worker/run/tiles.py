@@ -35,8 +35,9 @@ from poolq_worker.run.files import check_target, of_part, open_input
 from poolq_worker.run.loading import Loaded
 from poolq_worker.run.work import Work
 
-# Enough for one to be pooled while the others read and write.
-_REMOTE_TILES_AT_ONCE, _LOCAL_TILES_AT_ONCE = 4, 2
+# Enough for one to be pooled while the others read and write. Waiting for a store takes no core,
+# but local files do, so there a slot with few threads runs fewer.
+_MOST_AT_ONCE, _FEWEST_AT_ONCE = 4, 2
 # After this long, the rest of a pack of tiles goes back to the queue. So a claim takes as many as
 # its worker's speed allows, and a cancel or a higher priority never waits for long.
 _TURN_SECONDS = 2.0
@@ -63,7 +64,8 @@ def run_all_in_tiles(work: Work, jobs: Sequence[Loaded], load: Stage) -> list[Fi
     find = cache(DiskAssembly.find)
     count, spec = 1, jobs[0][0] if jobs else None
     if spec is not None and spec.tile is not None and len(jobs) > 1:
-        most = _REMOTE_TILES_AT_ONCE if is_remote(spec) else _LOCAL_TILES_AT_ONCE
+        local = min(_MOST_AT_ONCE, max(_FEWEST_AT_ONCE, work.tuning.threads // 2))
+        most = _MOST_AT_ONCE if is_remote(spec) else local
         size = (
             math.prod(boxes.shape_of(spec.tile.box)) * DTYPES[spec.x.dtype].itemsize
             if spec.x

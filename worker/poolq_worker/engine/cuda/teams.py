@@ -12,8 +12,7 @@ from poolq_worker.engine.cuda.reshaping import flattened
 from poolq_worker.engine.cuda.sizes import WARP, Divisor, divide_up, most_inside, pack_along
 
 _BLOCK = 256
-# CUDA's limits on a block's z and a grid's y.
-_MAX_WINDOWS = 64
+# CUDA's limit on a grid's y.
 _MAX_PARTS = 65535
 # The bytes that a thread should have in flight, and the fewest and most loads that carry them.
 _FLIGHT_BYTES = 64
@@ -22,8 +21,11 @@ _MIN_BATCH, _MAX_BATCH = 4, 16
 _PART_TAPS = 32
 # A float64 sum of this many terms errs by under 1e-12, so no thread adds more one by one.
 _LONGEST_CHAIN = 4096
-# Threads for each processor: enough waves that the last, part-filled one matters little.
-_BUSY_THREADS = 4096
+# Threads for each processor: those that run at once, and enough waves that the last, part-filled
+# one matters little.
+_ONE_WAVE, _MANY_WAVES = 1024, 4096
+# Lone threads read rows as short as this from the same few sectors as their neighbours.
+_SHORT_ROW_BYTES = 64
 # The widest pack whose states fit the 48 KB of shared memory with room for several blocks.
 _MAX_CHANNELS, _STATE_BYTES = 8, 128
 
@@ -47,13 +49,16 @@ def recipe(problem: Problem, target: Hardware) -> Recipe:
     batch = min(_MAX_BATCH, _FLIGHT_BYTES // (pack * problem.dtype.itemsize))
     if taps < 2 * batch or reducer.effort > 2:
         batch = _MIN_BATCH
-    spare = _BUSY_THREADS * target.processors // (windows * packs)
-    team, parts = _share(taps, taps_w, width, batch, spare)
-    depth = min(_BLOCK // (width * team), _MAX_WINDOWS)
+    # A team reads a window's row in whole lines of memory, as lone threads would not.
+    is_short = most_inside(w) * problem.inner * problem.dtype.itemsize <= _SHORT_ROW_BYTES
+    to_coalesce = 1 if is_short else min(taps_w, WARP // width)
+    spare = _spare(windows * packs, width, target)
+    team, parts = _share(taps, width, batch, to_coalesce, spare)
+    depth = _BLOCK // (width * team)
 
     only_mask = not problem.skip_nan and problem.nodata is None
     by_pixel = only_mask and problem.mask_inner == 1 < problem.inner
-    divisors = map(Divisor, (channel_blocks, most_inside(h), taps_w))
+    divisors = map(Divisor, (width, channel_blocks, most_inside(h), taps_w))
     constants: dict[str, int | str] = {
         "REDUCER": reducer.type,
         "BLOCK": _BLOCK,
@@ -64,7 +69,7 @@ def recipe(problem: Problem, target: Hardware) -> Recipe:
     }
     code = build("teams.cu", problem, target, [windows, taps, team, parts, *divisors], constants)
     grid = (divide_up(windows, depth) * channel_blocks, parts)
-    step = KernelCall("teams", grid, (width, team, depth))
+    step = KernelCall("teams", grid, (width * team, depth))
     if parts == 1:
         name = "cuda.teams" if team > 1 else "cuda.windows"
         return Recipe(name, *code, (step,))
@@ -75,13 +80,14 @@ def recipe(problem: Problem, target: Hardware) -> Recipe:
     return Recipe("cuda.parts", *code, (step, join), scratch)
 
 
-def _share(taps: int, taps_w: int, width: int, batch: int, spare: int) -> tuple[int, int]:
-    """The threads of a block that share a window, and the blocks that do.
+def _spare(outputs: int, width: int, target: Hardware) -> int:
+    """The threads for each output that keep the GPU busy. Many waves do not pay for a split."""
+    one, many = (each * target.processors // outputs for each in (_ONE_WAVE, _MANY_WAVES))
+    return many if many < 2 * (_BLOCK // width) else one
 
-    `spare` is the number of threads for each output that would keep the GPU busy.
-    """
-    # A team reads a window's row in whole lines of memory, as lone threads would not.
-    to_coalesce = min(taps_w, WARP // width)
+
+def _share(taps: int, width: int, batch: int, to_coalesce: int, spare: int) -> tuple[int, int]:
+    """The threads of a block that share a window, and the blocks that do."""
     for_accuracy = divide_up(taps, _LONGEST_CHAIN)
     members = max(for_accuracy, min(max(to_coalesce, spare), taps // batch))
     team = 1 << min(members, _BLOCK // width).bit_length() - 1

@@ -1,6 +1,7 @@
-// Any windows, with all geometry left to run time. A block's x runs over packs of channels, its y
-// over the team that shares a window's taps, and its z over windows. The grid's y splits windows
-// into parts, whose states `join` then merges. The order of merges is fixed, so results repeat.
+// Any windows, with all geometry left to run time. A block's x runs over `width` packs of channels
+// for each member of the team that shares a window's taps, and its y over windows. The grid's y
+// splits windows into parts, whose states `join` then merges. The order of merges is fixed, so
+// results repeat.
 //
 // With ALONG, there is one channel and a pack holds neighbouring taps of one window. With
 // BY_PIXEL, only a mask of pixels leaves taps out, and those are not read.
@@ -10,21 +11,22 @@ using State = Reducer::State;
 
 struct Sizes : Shape {
     Index windows, taps, team, parts;
-    Divisor channel_blocks, taps_h, taps_w;
+    Divisor width, channel_blocks, taps_h, taps_w;
 };
 
 constexpr int CHANNELS = ALONG ? 1 : PACK;
 
 // Merges this thread's taps of a window into `states`, with BATCH loads in flight at a time.
 INLINE void reduce_share(
-    const Context& c, const Sizes& s, const Box& box, Index channel, State* states
+    const Context& c, const Sizes& s, const Box& box, Index channel, Index member, State* states
 ) {
     const Index pitch_w = ALONG ? 1 : s.inner.value, pitch_h = s.w.size.value * pitch_w;
     const Index pitch_d = s.h.size.value * pitch_h;
     const Index first = (box.outer * s.d.size.value + box.d.first) * pitch_d + box.h.first * pitch_h
         + box.w.first * pitch_w + channel;
     const Index members = s.team * s.parts;
-    for (Index tap = blockIdx.y * s.team + threadIdx.y; tap < s.taps; tap += BATCH * members) {
+    const Index part = s.parts > 1 ? blockIdx.y : 0;
+    for (Index tap = part * s.team + member; tap < s.taps; tap += BATCH * members) {
         Pack<In, PACK> packs[BATCH];
         Index at[BATCH];
         bool inside[BATCH], kept[BATCH];
@@ -60,20 +62,21 @@ INLINE void reduce_share(
     }
 }
 
-// Leaves the whole team's states with its first member. `team` is a power of two.
-template <int N> INLINE void merge_team(Index team, State* states) {
+// Leaves the whole team's states with its first member. `team` is a power of two, and its members
+// lie `apart` threads from each other.
+template <int N> INLINE void merge_team(int team, int member, int apart, State* states) {
     __shared__ State board[N][BLOCK];
-    const int me = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    const int me = threadIdx.y * blockDim.x + threadIdx.x;
     for (int half = team / 2; half > 0; half /= 2) {
-        if (threadIdx.y >= half && threadIdx.y < 2 * half) {
+        if (member >= half && member < 2 * half) {
 #pragma unroll
             for (int i = 0; i < N; ++i) board[i][me] = states[i];
         }
         __syncthreads();
-        if (threadIdx.y < half) {
+        if (member < half) {
 #pragma unroll
             for (int i = 0; i < N; ++i)
-                states[i] = Reducer::merge(states[i], board[i][me + half * blockDim.x]);
+                states[i] = Reducer::merge(states[i], board[i][me + half * apart]);
         }
     }
 }
@@ -83,17 +86,20 @@ extern "C" __global__ void __launch_bounds__(BLOCK) teams(PARAMETERS) {
     const Context c{s, x, y, mask, indices, settings};
     State* partial = static_cast<State*>(scratch);
     Index block = blockIdx.x;
-    const Index channel = (s.channel_blocks.peel(block) * blockDim.x + threadIdx.x) * CHANNELS;
-    const Index n = block * blockDim.z + threadIdx.z;
+    // Where the sizes are constants, a lone thread's taps then lie at constant offsets.
+    const Index member = s.team > 1 ? s.width.divide(threadIdx.x) : 0;
+    const Index lane = threadIdx.x - member * s.width.value;
+    const Index channel = (s.channel_blocks.peel(block) * s.width.value + lane) * CHANNELS;
+    const Index n = block * blockDim.y + threadIdx.y;
     const bool active = n < s.windows && channel < s.inner.value;
     const Box box(s, active ? n : 0);
 
     State states[CHANNELS];
 #pragma unroll
     for (int i = 0; i < CHANNELS; ++i) states[i] = Reducer::start();
-    if (active) reduce_share(c, s, box, channel, states);
-    merge_team<CHANNELS>(s.team, states);
-    if (!active || threadIdx.y > 0) return;
+    if (active) reduce_share(c, s, box, channel, member, states);
+    merge_team<CHANNELS>(s.team, member, s.width.value, states);
+    if (!active || member > 0) return;
 
     const Index at = n * s.inner.value + channel;
     if (s.parts > 1) {
@@ -115,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) join(PARAMETERS) {
     State state = Reducer::start();
     for (Index part = threadIdx.y; active && part < s.parts; part += blockDim.y)
         state = Reducer::merge(state, partial[int64(at) * s.parts + part]);
-    merge_team<1>(blockDim.y, &state);
+    merge_team<1>(blockDim.y, threadIdx.y, blockDim.x, &state);
     if (!active || threadIdx.y > 0) return;
     const Box box(s, s.inner.divide(at));
     write<Reducer, 1>(c, at, &state, [&](int) { return box.count<Reducer>(); });
