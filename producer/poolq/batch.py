@@ -66,8 +66,7 @@ class Batch(Handle):
                     return StatusCode.RESULT_NOT_READY
         except NotFound:
             return StatusCode.NOT_FOUND
-        collector.write_files(range(collector.size))
-        return next(filter(None, map(collector.status, range(collector.size))), StatusCode.OK)
+        return collector.conclude()
 
     def outcomes(self, ordered: bool = True, timeout: float | None = None) -> Iterator[Outcome]:
         """Yields each outcome, by index or as it comes. `timeout` is for all of them together."""

@@ -76,6 +76,13 @@ class Collector(OutcomeReader):
         status = (self._collected.get(index) or self.record(index)[0]).status
         return self._stack_error.status if self._stack_error and not status else status
 
+    def conclude(self) -> StatusCode:
+        """Writes a finished batch's files. Gives OK, or the first failure by index."""
+        unwritten = [index for index in range(self.size) if self._collected.get(index, True)]
+        self.write_files(unwritten)
+        doubtful = range(self.size) if self._stack_error else unwritten
+        return next(filter(None, map(self.status, doubtful)), StatusCode.OK)
+
     def outcome(self, index: int, *, with_neighbours: bool = False, keep: bool = False) -> Outcome:
         """A finished job's outcome. Its neighbours are the jobs that were recorded with it.
 

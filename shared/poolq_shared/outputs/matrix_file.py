@@ -21,7 +21,7 @@ from poolq_shared.formats.metadata import UNNAMED, Metadata
 from poolq_shared.outputs import records
 from poolq_shared.outputs.partial_output import filled_here
 from poolq_shared.outputs.row_ids import as_text
-from poolq_shared.outputs.rows import Block, Listed, rows_at_once
+from poolq_shared.outputs.rows import Block, Listed, rows_at_once, spelt_ids
 from poolq_shared.outputs.target import Target
 from poolq_shared.storage import outputs_of
 from poolq_shared.storage.locations import Location
@@ -54,8 +54,8 @@ def write_matrix(
     shape, dtype = first.rows.shape[1:], first.rows.dtype
     chunks = max(1, min(starts[-1], rows_at_once(shape, dtype))), *shape
     spec = ArraySpec((starts[-1], *shape), dtype, chunks, metadata_of(shape))
-    hashes = np.fromiter((hash(id) for row in listed for id in map(str, row.row_ids)), np.int64)
-    findings = Findings(len(hashes) - len(np.unique(hashes)))
+    hashes = np.sort(np.fromiter(map(hash, spelt_ids(listed)), np.int64))
+    findings = Findings(int(np.sum(hashes[1:] == hashes[:-1])))
 
     def fill(writable: WritableArray) -> None:
         findings.rows_not_finite = _fill(

@@ -56,9 +56,8 @@ def ids_of(name: bytes, count: int | None, ids: bytes) -> Sequence[Id]:
     return [text] if count is None else [f"{text}#{number}" for number in range(count)]
 
 
-def as_line(id: Id) -> bytes:
-    line = str(id).replace("\n", "\\n").replace("\r", "\\r") + "\n"
-    return line.encode(errors="surrogateescape")
+def as_line(id: bytes) -> bytes:
+    return id.replace(b"\n", b"\\n").replace(b"\r", b"\\r") + b"\n"
 
 
 def as_text(name: bytes | str) -> str:

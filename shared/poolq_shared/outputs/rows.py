@@ -72,6 +72,15 @@ class Listed(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
         return ids_of(self.id, self.count, self.ids)
 
 
+def spelt_ids(listed: Sequence[Listed]) -> Iterator[bytes]:
+    """Of every row. Most jobs give one, under the name that they came with."""
+    for job in listed:
+        if job.count is None and not job.ids:
+            yield job.id
+        else:
+            yield from (str(id).encode(errors="surrogateescape") for id in job.row_ids)
+
+
 class Block(NamedTuple):
     """Rows that follow each other, and whose they are."""
 

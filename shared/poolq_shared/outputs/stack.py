@@ -23,7 +23,7 @@ from poolq_shared.outputs import records
 from poolq_shared.outputs.matrix import Matrix, RowKind
 from poolq_shared.outputs.matrix_file import Findings, metadata_of, write_matrix
 from poolq_shared.outputs.row_ids import as_line, as_text
-from poolq_shared.outputs.rows import Listed, RowStore
+from poolq_shared.outputs.rows import Listed, RowStore, spelt_ids
 from poolq_shared.outputs.target import RELEASED_RECIPE_LENGTH, Row, Target, stored_path
 from poolq_shared.storage import outputs_of, store_of
 from poolq_shared.storage.interface import Existing, require_free
@@ -168,7 +168,7 @@ class Stack(Matrix):
     def _write_ids(self, target: Target, listed: list[Listed]) -> None:
         draft = self._outputs.draft(self.rows.folder / secrets.token_hex(8))
         with draft.open("wb") as file:
-            file.writelines(as_line(id) for row in listed for id in row.row_ids)
+            file.writelines(map(as_line, spelt_ids(listed)))
         records.publish(draft, target)
 
     def _paths(self) -> list[Location]:
