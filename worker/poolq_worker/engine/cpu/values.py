@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
@@ -275,20 +275,49 @@ class Code:
 
 
 class Variable:
-    """Values that loops and branches change. LLVM keeps them in registers."""
+    """Values that loops and branches change. LLVM keeps them in registers.
+
+    It would carry a vector of, say, 24 lanes from block to block as 24 numbers. So such a vector is
+    kept in pieces whose length is a power of two.
+    """
 
     def __init__(self, *initial: Value) -> None:
-        self._initial = initial
         self._builder = initial[0].code.builder
-        self._slots = [alloca_once(self._builder, value.ir.type) for value in initial]
+        self._slots = [
+            [
+                replace(piece, ir=alloca_once(self._builder, piece.ir.type))
+                for piece in _pieces(value)
+            ]
+            for value in initial
+        ]
         self.set(*initial)
 
     def get(self) -> State:
         return tuple(
-            Value(value.code, self._builder.load(slot), value.dtype)
-            for value, slot in zip(self._initial, self._slots, strict=True)
+            joined([replace(slot, ir=self._builder.load(slot.ir)) for slot in slots])
+            for slots in self._slots
         )
 
     def set(self, *values: Value) -> None:
-        for value, slot in zip(values, self._slots, strict=True):
-            self._builder.store(value.ir, slot)
+        for value, slots in zip(values, self._slots, strict=True):
+            for piece, slot in zip(_pieces(value), slots, strict=True):
+                self._builder.store(piece.ir, slot.ir)
+
+
+def _pieces(value: Value) -> list[Value]:
+    lanes = value.lanes or 1
+    size = lanes & -lanes
+    return (
+        [value]
+        if size == lanes
+        else [value.take(range(at, at + size)) for at in range(0, lanes, size)]
+    )
+
+
+def joined(pieces: Sequence[Value]) -> Value:
+    """The lanes of equally long vectors, one after the other."""
+    whole, size = pieces[0], pieces[0].lanes or 1
+    for count, piece in enumerate(pieces[1:], 1):
+        wide = piece.take([*range(size), *[None] * (size * (count - 1))])
+        whole = whole.take(range(size * (count + 1)), wide)
+    return whole

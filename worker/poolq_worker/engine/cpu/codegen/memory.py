@@ -4,7 +4,7 @@ No loop has a scalar tail. A vector runs on past the end of its row, and those l
 or written again later. Only at the ends of the array do `read` and `write` go lane by lane.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
@@ -64,16 +64,15 @@ class Memory:
     def read(self, at: Value, lanes: int) -> Value:
         """Lanes outside the array hold any value."""
         code, spare = self.code, stack_array(self.code, self.dtype, lanes)
-        found = Variable(code.constant(0, self.dtype, lanes))
-        with code.either(self.holds(at, lanes), likely=True) as (then, otherwise):
-            with then:
-                found.set(self.load(at, lanes))
-            with otherwise:
-                spare.store(0, *found.get())
-                with code.loop(at.maximum(0), (at + lanes).minimum(self.size)) as i:
-                    spare.store(i - at, self.load(i))
-                found.set(spare.load(0, lanes))
-        return found.get()[0]
+        if self.ahead is not None:
+            self.prefetch(self.ahead + at, lanes)
+        source = Variable(Value(code, self._address(at), self.dtype))
+        with code.when(~self.holds(at, lanes), likely=False):
+            spare.store(0, code.constant(0, self.dtype, lanes))
+            with code.loop(at.maximum(0), (at + lanes).minimum(self.size)) as i:
+                spare.store(i - at, self.load(i))
+            source.set(Value(code, spare._address(0), self.dtype))
+        return replace(spare, pointer=source.get()[0].ir).load(0, lanes)
 
     def write(self, at: Value, value: Value) -> None:
         """Lanes past the end of the array are dropped."""

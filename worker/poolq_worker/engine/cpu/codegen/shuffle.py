@@ -6,7 +6,7 @@ leaving the registers.
 
 from poolq_worker.engine.cpu.codegen.across import Across, Combine
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
-from poolq_worker.engine.cpu.values import State, Variable
+from poolq_worker.engine.cpu.values import State, Value, Variable
 
 
 def emit(kernel: Kernel, row: OutputRow) -> None:
@@ -16,21 +16,27 @@ def emit(kernel: Kernel, row: OutputRow) -> None:
     shuffler = Across(inner, lanes)
     windows, reach, span = shuffler.packing((taps - 1) * dilation + 1, stride)
 
-    def across(step: Combine, state: State) -> State:
-        return shuffler.fold(step, shuffler.registers(state), windows, taps, stride, dilation)[0]
+    def across(step: Combine, registers: list[State]) -> State:
+        return shuffler.fold(step, registers, windows, taps, stride, dilation)[0]
+
+    def between(low: Value, high: Value) -> list[Value]:
+        return [kernel.between(low - at, high - at, lanes) for at in range(0, span, lanes)]
 
     with code.loop(row.begin, row.end, windows) as i:
         at = (i * stride - w.before) * inner
         low, high = code.constant(0) - at, w.size * inner - at
-        state = Variable(*kernel.fold(row, at, span))
+        held = [Variable(*state) for state in shuffler.registers(kernel.fold(row, at, span))]
         count = Variable(code.constant(taps, reducer.counter, lanes))
         with code.when(((low > 0) | (high < reach)) & axis.clipped):
-            counted = inside = kernel.between(low, high, span)
+            counted = inside = between(low, high)
             if reducer.inclusive:
-                counted = kernel.between(0, high + w.after * inner, span)
-            state.set(*kernel.keep(inside, state.get()))
+                counted = between(code.constant(0), high + w.after * inner)
+            for register, mask in zip(held, inside, strict=True):
+                register.set(*kernel.keep(mask, register.get()))
             if not reducer.inclusive or stride > 1:  # At stride 1, no tap overhangs the padding.
-                ones = counted.where(code.constant(1, reducer.counter, span), 0)
-                count.set(*across(lambda a, b: (a[0] + b[0],), (ones,)))
+                one = code.constant(1, reducer.counter, lanes)
+                ones: list[State] = [(mask.where(one, 0),) for mask in counted]
+                count.set(*across(lambda a, b: (a[0] + b[0],), ones))
         divisor = count.get()[0] * row.divisor.to(reducer.counter)
-        kernel.finish(row, i * inner, across(reducer.step, state.get()), divisor, windows * inner)
+        state = across(reducer.step, [register.get() for register in held])
+        kernel.finish(row, i * inner, state, divisor, windows * inner)

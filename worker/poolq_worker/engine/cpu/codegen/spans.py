@@ -11,8 +11,10 @@ def emit(kernel: Kernel, row: OutputRow) -> None:
         window = kernel.w.window(i, kernel.inner, reducer.inclusive)
         # The last vector, full or not, is folded apart, so that only it needs a mask.
         whole = i.like(0) if kernel.spec.lanes else (window.taps.count - 1) // kernel.lanes
-        inside = kernel.between(0, window.taps.count * inner - whole * lanes, lanes)
-        state = kernel.keep(inside, kernel.fold(row, window.offset + whole * lanes, lanes))
+        last = kernel.fold(row, window.offset + whole * lanes, lanes)
+        state = kernel.keep(
+            kernel.between(0, window.taps.count * inner - whole * lanes, lanes), last
+        )
         if not kernel.spec.lanes:
             body = kernel.fold(row, window.offset, lanes, Taps(whole, code.constant(lanes)))
             state = reducer.step(body, state)
