@@ -20,6 +20,8 @@ _PACKED_CHANNELS = 4
 # Past these, the input under one vector of results outgrows the registers.
 _SHUFFLE_STRIDE = 8
 _SHUFFLE_EXTENT = 33
+# A row of so few fits one register on any processor.
+_FEW_RESULTS = 8
 
 # Unrolling stops paying, and starts to cost compile time, past a 3x3x3 window.
 _UNROLLED_TAPS = 27
@@ -85,6 +87,8 @@ def _fold(problem: Problem) -> Spec | None:
     else:
         strategy, chain = "channels", rows + columns if staged else rows * columns
         axes = (*_unrolled(d, h), _looped(w)) if staged or is_sequence else _unrolled(d, h, w)
+        if w.stride == 1 and not w.adaptive and not (omit and omit.mask == "pixel"):
+            axes = (*axes[:2], replace(axes[2], stride=1))
 
     reducer = reducer_for(problem, chain)
     if reducer is None:
@@ -98,7 +102,8 @@ def _fold(problem: Problem) -> Spec | None:
         narrow = next((lanes for lanes in (_SPAN_LANES, 2 * _SPAN_LANES) if columns <= lanes), None)
         return replace(spec, inner=problem.inner, lanes=narrow)
     if strategy == "shuffle":
-        return replace(spec, inner=problem.inner)
+        is_short = w.out * problem.inner <= _FEW_RESULTS
+        return replace(spec, inner=problem.inner, lanes=_FEW_RESULTS if is_short else None)
     return replace(spec, lanes=_lanes(problem) if strategy == "channels" else None)
 
 

@@ -54,7 +54,7 @@ class Spec:
     mode: Mode
     axes: tuple[AxisSpec, ...]
     inner: int | None = None
-    lanes: int | None = None  # The most channels, or for `spans` taps, worth reducing at once.
+    lanes: int | None = None  # The most channels, taps or results worth reducing at once.
     staged: bool = False  # Whether a window's rows are first reduced into scratch memory.
     omit: Omit | None = None
     index_mode: str | None = None

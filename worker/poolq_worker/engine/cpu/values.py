@@ -217,6 +217,8 @@ class Code:
         self.converts_float16 = self.is_arm or {"+f16c", "+avx"}.issubset(flags)
         # Two 16-byte registers do the work of one where there are no wider ones.
         self.vector_bits = 512 if "+avx512bw" in flags else 256
+        # The registers in a cache line. A loop's own instructions outweigh the work on fewer.
+        self.per_line = 512 // self.vector_bits
 
     def constant(self, number: float, dtype: str = "int64", lanes: int | None = None) -> Value:
         if lanes is not None:

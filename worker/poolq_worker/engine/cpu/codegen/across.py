@@ -16,15 +16,18 @@ class Across:
     inner: int
     lanes: int
 
-    def packing(self, extent: int, stride: int) -> tuple[int, int, int]:
-        """The windows to take at once, the elements under them, and those in whole registers."""
+    def packing(self, extent: int, stride: int, results: int = 1) -> tuple[int, int, int]:
+        """The windows to take at once, the elements under them, and those in whole registers.
+
+        The windows fill at most so many registers of `results`.
+        """
 
         def reach(windows: int) -> int:
             return ((windows - 1) * stride + extent) * self.inner
 
         # Giving up a window or two often saves a whole vector of input.
-        counts = range(1, self.lanes // self.inner + 1)
-        windows = max(counts, key=lambda n: n / (-(-reach(n) // self.lanes) + 1))
+        counts = range(1, results * self.lanes // self.inner + 1)
+        windows = max(counts, key=lambda n: n / (-(-reach(n) // self.lanes) + results))
         return windows, reach(windows), -(-reach(windows) // self.lanes) * self.lanes
 
     def registers(self, state: State) -> list[State]:

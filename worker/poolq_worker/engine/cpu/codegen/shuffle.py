@@ -14,10 +14,14 @@ def emit(kernel: Kernel, row: OutputRow) -> None:
     axis, inner = kernel.spec.axes[2], kernel.spec.inner or 1
     taps, stride, dilation = axis.kernel or 1, axis.stride or 1, axis.dilation or 1
     shuffler = Across(inner, lanes)
-    windows, reach, span = shuffler.packing((taps - 1) * dilation + 1, stride)
+    # Where windows overlap much, more of them take few more registers of input.
+    is_dense = (stride == 1 or taps > 2 * stride) and not kernel.spec.lanes
+    results = code.per_line if is_dense else 1
+    windows, reach, span = shuffler.packing((taps - 1) * dilation + 1, stride, results)
+    starts = range(0, windows * inner, lanes)
 
-    def across(step: Combine, registers: list[State]) -> State:
-        return shuffler.fold(step, registers, windows, taps, stride, dilation)[0]
+    def across(step: Combine, registers: list[State]) -> list[State]:
+        return shuffler.fold(step, registers, windows, taps, stride, dilation)
 
     def between(low: Value, high: Value) -> list[Value]:
         return [kernel.between(low - at, high - at, lanes) for at in range(0, span, lanes)]
@@ -26,7 +30,7 @@ def emit(kernel: Kernel, row: OutputRow) -> None:
         at = (i * stride - w.before) * inner
         low, high = code.constant(0) - at, w.size * inner - at
         held = [Variable(*state) for state in shuffler.registers(kernel.fold(row, at, span))]
-        count = Variable(code.constant(taps, reducer.counter, lanes))
+        counts = Variable(*(code.constant(taps, reducer.counter, lanes) for _ in starts))
         with code.when(((low > 0) | (high < reach)) & axis.clipped):
             counted = inside = between(low, high)
             if reducer.inclusive:
@@ -36,7 +40,8 @@ def emit(kernel: Kernel, row: OutputRow) -> None:
             if not reducer.inclusive or stride > 1:  # At stride 1, no tap overhangs the padding.
                 one = code.constant(1, reducer.counter, lanes)
                 ones: list[State] = [(mask.where(one, 0),) for mask in counted]
-                count.set(*across(lambda a, b: (a[0] + b[0],), ones))
-        divisor = count.get()[0] * row.divisor.to(reducer.counter)
-        state = across(reducer.step, [register.get() for register in held])
-        kernel.finish(row, i * inner, state, divisor, windows * inner)
+                counts.set(*(sums[0] for sums in across(lambda a, b: (a[0] + b[0],), ones)))
+        states = across(reducer.step, [register.get() for register in held])
+        for start, state, count in zip(starts, states, counts.get(), strict=True):
+            divisor = count * row.divisor.to(reducer.counter)
+            kernel.finish(row, i * inner + start, state, divisor, windows * inner - start)
