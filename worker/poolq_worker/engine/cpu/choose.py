@@ -20,6 +20,8 @@ _PACKED_CHANNELS = 4
 # Past these, the input under one vector of results outgrows the registers.
 _SHUFFLE_STRIDE = 8
 _SHUFFLE_EXTENT = 33
+# A window of one row has too few taps to pay for folding a vector's lanes, as `spans` does.
+_LINE_STRIDE = 16
 # A row of so few fits one register on any processor.
 _FEW_RESULTS = 8
 
@@ -73,8 +75,9 @@ def _fold(problem: Problem) -> Spec | None:
     # Such as the tokens of a sentence. Inputs of many lengths must not take a kernel each.
     is_sequence = rows == 1 and w.stride == w.kernel > _SEQUENCE_TAPS
     is_long = is_sequence or columns >= 2 * STRIP_TAPS
+    is_line = rows == 1 and w.out > _FEW_RESULTS
 
-    if _fits_registers(problem):
+    if _fits_registers(problem, _LINE_STRIDE if is_line else _SHUFFLE_STRIDE):
         strategy, staged, chain = "shuffle", False, rows + w.kernel
         axes = (*_unrolled(d, h), _constant(w))
     elif problem.inner <= _PACKED_CHANNELS and w.dilation == 1:
@@ -165,10 +168,10 @@ def _omit(problem: Problem) -> Omit | None:
     return omit if problem.leaves_out else None
 
 
-def _fits_registers(problem: Problem) -> bool:
+def _fits_registers(problem: Problem, stride: int = _SHUFFLE_STRIDE) -> bool:
     """Whether a vector can hold the results of several windows of a row."""
     w = problem.axes[2]
-    near = w.stride <= _SHUFFLE_STRIDE and w.extent <= _SHUFFLE_EXTENT
+    near = w.stride <= stride and w.extent <= _SHUFFLE_EXTENT
     return problem.inner <= _PACKED_CHANNELS and near and not w.adaptive
 
 

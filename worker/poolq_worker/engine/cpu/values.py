@@ -1,17 +1,19 @@
-"""`Value` and `Code`: numbers and vectors in a kernel that is being emitted, and its loops."""
+"""`Value`: a number or a vector in a kernel that is being emitted."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
-from numba.core.cgutils import alloca_once, get_or_insert_function
 
 from poolq_shared.arrays.dtypes import DTYPES
+from poolq_worker.engine.cpu.numba_internals import get_or_insert_function
+
+if TYPE_CHECKING:
+    from poolq_worker.engine.cpu.flow import Code
 
 _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 
@@ -205,115 +207,6 @@ class Value:
 
 
 State = tuple[Value, ...]
-
-
-class Code:
-    def __init__(self, builder: Any, triple: str, features: str) -> None:
-        flags = features.split(",")
-        self.builder = builder
-        self.is_arm = triple.startswith(("aarch64", "arm64"))
-        self.is_x86 = triple.startswith("x86_64")
-        # Elsewhere LLVM would call conversion routines that numba does not link.
-        self.converts_float16 = self.is_arm or {"+f16c", "+avx"}.issubset(flags)
-        # Two 16-byte registers do the work of one where there are no wider ones.
-        self.vector_bits = 512 if "+avx512bw" in flags else 256
-        # The registers in a cache line. A loop's own instructions outweigh the work on fewer.
-        self.per_line = 512 // self.vector_bits
-
-    def constant(self, number: float, dtype: str = "int64", lanes: int | None = None) -> Value:
-        if lanes is not None:
-            return self.vector([number] * lanes, dtype)
-        exact = float(number) if "float" in dtype else int(number)
-        return Value(self, llvm_type(dtype)(exact), dtype)
-
-    def vector(self, numbers: Sequence[float], dtype: str) -> Value:
-        elements = [self.constant(number, dtype).ir for number in numbers]
-        return Value(self, ir.Constant(llvm_type(dtype, len(numbers)), elements), dtype)
-
-    def index(self, value: Value | int) -> Value:
-        return value if isinstance(value, Value) else self.constant(value)
-
-    @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
-        """`for i in range(start, stop, step)`."""
-        counter = Variable(self.index(start))
-        with self.as_long_as(lambda: counter.get()[0] < stop):
-            (i,) = counter.get()
-            yield i
-            counter.set(i + step)
-
-    @contextmanager
-    def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """`while condition()`."""
-        builder = self.builder
-        test, body, done = (builder.append_basic_block() for _ in range(3))
-        builder.branch(test)
-        builder.position_at_end(test)
-        builder.cbranch(condition().ir, body, done)
-        builder.position_at_end(body)
-        yield
-        builder.branch(test).set_metadata("llvm.loop", self._as_written())
-        builder.position_at_end(done)
-
-    def when(self, condition: Value, likely: bool | None = None) -> Any:
-        """`with code.when(condition):`"""
-        return self.builder.if_then(condition.ir, likely)
-
-    def either(self, condition: Value, likely: bool | None = None) -> Any:
-        """`with code.either(condition) as (then, otherwise):`, and a `with` for each inside."""
-        return self.builder.if_else(condition.ir, likely)
-
-    def _as_written(self) -> Any:
-        """Stops LLVM from unrolling or vectorising a loop, which only lengthens the compile."""
-        module = self.builder.module
-        hints = [
-            module.add_metadata(["llvm.loop.unroll.disable"]),
-            module.add_metadata(["llvm.loop.isvectorized", ir.IntType(32)(1)]),
-        ]
-        # A loop's metadata must start with itself. The name keeps llvmlite from sharing it.
-        node = module.add_metadata([f"loop {len(module.metadata)}"])
-        node.operands = (node, *hints)
-        return node
-
-
-class Variable:
-    """Values that loops and branches change. LLVM keeps them in registers.
-
-    It would carry a vector of, say, 24 lanes from block to block as 24 numbers. So such a vector is
-    kept in pieces whose length is a power of two.
-    """
-
-    def __init__(self, *initial: Value) -> None:
-        self._builder = initial[0].code.builder
-        self._slots = [
-            [
-                replace(piece, ir=alloca_once(self._builder, piece.ir.type))
-                for piece in _pieces(value)
-            ]
-            for value in initial
-        ]
-        self.set(*initial)
-
-    def get(self) -> State:
-        return tuple(
-            joined([replace(slot, ir=self._builder.load(slot.ir)) for slot in slots])
-            for slots in self._slots
-        )
-
-    def set(self, *values: Value) -> None:
-        for value, slots in zip(values, self._slots, strict=True):
-            for piece, slot in zip(_pieces(value), slots, strict=True):
-                self._builder.store(piece.ir, slot.ir)
-
-
-def _pieces(value: Value) -> list[Value]:
-    lanes = value.lanes or 1
-    size = lanes & -lanes
-    return (
-        [value]
-        if size == lanes
-        else [value.take(range(at, at + size)) for at in range(0, lanes, size)]
-    )
 
 
 def joined(pieces: Sequence[Value]) -> Value:

@@ -87,6 +87,7 @@ CASES = {
     "many bands": ("bands", 2, [slide(70, 8, 1, 1), slide(150, 4, 1, 3)], 3),
     "banded volume": ("bands", 2, [slide(5, 3, 2, 1), slide(40, 31, 1), slide(9, 2, 1)], 2),
     "wide signal": ("shuffle", 2, [slide(50, 13, 1, 6)], 1),
+    "long steps": ("shuffle", 2, [slide(400, 19, 13, 9, ceil=True)], 3),
     "short rows": ("shuffle", 5, [slide(9, 3, 1, 1), slide(7, 3, 1, 1)], 1),
     "dense rgb": ("shuffle", 2, [slide(6, 2, 1), slide(61, 7, 2, 3, ceil=True)], 3),
     "dilated volume": ("shuffle", 2, [slide(8, 2, 2, 1, 2, True)] * 2 + [slide(41, 4, 3, 2, 2)], 2),

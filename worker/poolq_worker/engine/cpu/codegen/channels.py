@@ -4,7 +4,7 @@ At stride 1, a row's whole windows are all alike, so there it runs on from one p
 """
 
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
-from poolq_worker.engine.cpu.values import Variable
+from poolq_worker.engine.cpu.flow import Variable
 
 
 def emit(kernel: Kernel, row: OutputRow) -> None:

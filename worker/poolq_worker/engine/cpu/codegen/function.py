@@ -19,9 +19,10 @@ from poolq_worker.engine.cpu.codegen import (
 )
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 from poolq_worker.engine.cpu.codegen.memory import Memory
+from poolq_worker.engine.cpu.flow import Code
 from poolq_worker.engine.cpu.reducers.base import stored_as
 from poolq_worker.engine.cpu.spec import Spec
-from poolq_worker.engine.cpu.values import Code, Value
+from poolq_worker.engine.cpu.values import Value
 
 # Emits the code for a range of units of work.
 Strategy = Callable[[Kernel, Value, Value], None]

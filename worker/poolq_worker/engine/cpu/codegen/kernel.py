@@ -8,9 +8,10 @@ from operator import and_
 
 from poolq_worker.engine.cpu.codegen.axes import Axis, Taps, Window
 from poolq_worker.engine.cpu.codegen.memory import Memory
+from poolq_worker.engine.cpu.flow import Code, Variable
 from poolq_worker.engine.cpu.reducers.base import Reducer
 from poolq_worker.engine.cpu.spec import AXIS_FIELDS, OVERFLOWED, STRIP_TAPS, Spec
-from poolq_worker.engine.cpu.values import Code, State, Value, Variable, bits
+from poolq_worker.engine.cpu.values import State, Value, bits
 
 # How much of the input is asked for before it is read.
 _AHEAD_BYTES = 8192

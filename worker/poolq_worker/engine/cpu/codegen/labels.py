@@ -2,7 +2,8 @@
 
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 from poolq_worker.engine.cpu.codegen.taps import Batch, Tap, batches
-from poolq_worker.engine.cpu.values import State, Value, Variable
+from poolq_worker.engine.cpu.flow import Variable
+from poolq_worker.engine.cpu.values import State, Value
 
 # 2**64 over the golden ratio: a product with it spreads any run of labels evenly.
 _SPREAD = 0x9E37_79B9_7F4A_7C15

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
-from numba.core.cgutils import alloca_once, get_or_insert_function
 
-from poolq_worker.engine.cpu.values import Code, Value, Variable, bits, llvm_type
+from poolq_worker.engine.cpu.flow import Code, Variable
+from poolq_worker.engine.cpu.numba_internals import alloca_once, get_or_insert_function
+from poolq_worker.engine.cpu.values import Value, bits, llvm_type
 
 _LINE_BYTES = 64
 # LLVM's arguments for a read of data into the first-level cache.

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from poolq_worker.engine.cpu.codegen.axes import Window
 from poolq_worker.engine.cpu.codegen.kernel import Kernel
 from poolq_worker.engine.cpu.codegen.memory import Memory, stack_array
+from poolq_worker.engine.cpu.flow import Variable
 from poolq_worker.engine.cpu.reducers.base import FLOAT32_CHAIN
 from poolq_worker.engine.cpu.spec import STRAYED
-from poolq_worker.engine.cpu.values import Value, Variable, bits
+from poolq_worker.engine.cpu.values import Value, bits
 
 
 def emit(kernel: Kernel, begin: Value, end: Value) -> None:

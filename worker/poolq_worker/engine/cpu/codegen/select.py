@@ -6,9 +6,10 @@ from poolq_worker.engine.cpu.codegen.across import Across
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 from poolq_worker.engine.cpu.codegen.memory import Memory
 from poolq_worker.engine.cpu.codegen.taps import Place, Tap, batches, walk
+from poolq_worker.engine.cpu.flow import Variable
 from poolq_worker.engine.cpu.reducers.extremes import Extreme
 from poolq_worker.engine.cpu.spec import OVERFLOWED
-from poolq_worker.engine.cpu.values import Variable, bits
+from poolq_worker.engine.cpu.values import bits
 
 
 def emit(kernel: Kernel, row: OutputRow) -> None:

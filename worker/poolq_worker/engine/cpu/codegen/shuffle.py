@@ -6,7 +6,8 @@ leaving the registers.
 
 from poolq_worker.engine.cpu.codegen.across import Across, Combine
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
-from poolq_worker.engine.cpu.values import State, Value, Variable
+from poolq_worker.engine.cpu.flow import Variable
+from poolq_worker.engine.cpu.values import State, Value
 
 
 def emit(kernel: Kernel, row: OutputRow) -> None:

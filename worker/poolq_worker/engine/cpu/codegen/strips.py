@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from poolq_worker.engine.cpu.codegen.axes import Taps
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
+from poolq_worker.engine.cpu.flow import Variable
 from poolq_worker.engine.cpu.spec import STRIP_TAPS, Omit
-from poolq_worker.engine.cpu.values import State, Value, Variable
+from poolq_worker.engine.cpu.values import State, Value
 
 
 def emit(kernel: Kernel, row: OutputRow) -> None:
