@@ -52,7 +52,7 @@ def measure(
 def warm_up(run: Callable[[], Any]) -> None:
     """Calls it as a program would that keeps coming back, until it has earned its kernels."""
     for _ in range(8):
-        calls, deadline = 0, monotonic() + 0.05
+        calls, deadline = 0, monotonic() + 0.2
         while calls < 12 or monotonic() < deadline:
             run()
             calls += 1
