@@ -1,6 +1,6 @@
 """`Code` and `Variable`: the loops and branches of a kernel that is being emitted."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -8,35 +8,10 @@ from typing import Any
 from llvmlite import ir
 
 from poolq_worker.engine.cpu.numba_internals import alloca_once
-from poolq_worker.engine.cpu.values import State, Value, joined, llvm_type
+from poolq_worker.engine.cpu.values import Emitter, State, Value, joined
 
 
-class Code:
-    def __init__(self, builder: Any, triple: str, features: str) -> None:
-        flags = features.split(",")
-        self.builder = builder
-        self.is_arm = triple.startswith(("aarch64", "arm64"))
-        self.is_x86 = triple.startswith("x86_64")
-        # Elsewhere LLVM would call conversion routines that numba does not link.
-        self.converts_float16 = self.is_arm or {"+f16c", "+avx"}.issubset(flags)
-        # Two 16-byte registers do the work of one where there are no wider ones.
-        self.vector_bits = 512 if "+avx512bw" in flags else 256
-        # The registers in a cache line. A loop's own instructions outweigh the work on fewer.
-        self.per_line = 512 // self.vector_bits
-
-    def constant(self, number: float, dtype: str = "int64", lanes: int | None = None) -> Value:
-        if lanes is not None:
-            return self.vector([number] * lanes, dtype)
-        exact = float(number) if "float" in dtype else int(number)
-        return Value(self, llvm_type(dtype)(exact), dtype)
-
-    def vector(self, numbers: Sequence[float], dtype: str) -> Value:
-        elements = [self.constant(number, dtype).ir for number in numbers]
-        return Value(self, ir.Constant(llvm_type(dtype, len(numbers)), elements), dtype)
-
-    def index(self, value: Value | int) -> Value:
-        return value if isinstance(value, Value) else self.constant(value)
-
+class Code(Emitter):
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`."""

@@ -5,15 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llvmlite import ir
 
 from poolq_shared.arrays.dtypes import DTYPES
 from poolq_worker.engine.cpu.numba_internals import get_or_insert_function
-
-if TYPE_CHECKING:
-    from poolq_worker.engine.cpu.flow import Code
 
 _FLOATS = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
 
@@ -27,11 +24,40 @@ def llvm_type(dtype: str, lanes: int | None = None) -> Any:
     return element if lanes is None else ir.VectorType(element, lanes)
 
 
+class Emitter:
+    """Where instructions go, what their processor can do, and constants."""
+
+    def __init__(self, builder: Any, triple: str, features: str) -> None:
+        flags = features.split(",")
+        self.builder = builder
+        self.is_arm = triple.startswith(("aarch64", "arm64"))
+        self.is_x86 = triple.startswith("x86_64")
+        # Elsewhere LLVM would call conversion routines that numba does not link.
+        self.converts_float16 = self.is_arm or {"+f16c", "+avx"}.issubset(flags)
+        # Two 16-byte registers do the work of one where there are no wider ones.
+        self.vector_bits = 512 if "+avx512bw" in flags else 256
+        # The registers in a cache line. A loop's own instructions outweigh the work on fewer.
+        self.per_line = 512 // self.vector_bits
+
+    def constant(self, number: float, dtype: str = "int64", lanes: int | None = None) -> Value:
+        if lanes is not None:
+            return self.vector([number] * lanes, dtype)
+        exact = float(number) if "float" in dtype else int(number)
+        return Value(self, llvm_type(dtype)(exact), dtype)
+
+    def vector(self, numbers: Sequence[float], dtype: str) -> Value:
+        elements = [self.constant(number, dtype).ir for number in numbers]
+        return Value(self, ir.Constant(llvm_type(dtype, len(numbers)), elements), dtype)
+
+    def index(self, value: Value | int) -> Value:
+        return value if isinstance(value, Value) else self.constant(value)
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """Integers wrap. The right operand may be a Python number; a scalar spreads to a vector."""
 
-    code: Code
+    code: Emitter
     ir: Any
     dtype: str
 

@@ -88,7 +88,7 @@ class Axis:
     @contextmanager
     def covering(self, at: Value) -> Iterator[Value]:
         """Loops over the windows that hold element `at`."""
-        code = at.code
+        code = self._sizes.code
         if self._spec.adaptive:
             stop = ((at + 1) * self.out + self.size - 1) // self.size
             with code.loop(at * self.out // self.size, stop) as i:
