@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from itertools import chain, islice, pairwise
@@ -96,3 +97,17 @@ def gather(
 def together(*calls: Callable[[], Any]) -> list[Any]:
     """The results of calls that mostly wait."""
     return gather(lambda call: call(), calls, len(calls))
+
+
+@contextmanager
+def closed_together() -> Iterator[Callable[[AbstractContextManager[T]], T]]:
+    """Gives a way to enter contexts. Unless there is an error, they are all left at once."""
+    stacks: list[ExitStack] = []
+    with ExitStack() as every:
+
+        def enter(context: AbstractContextManager[T]) -> T:
+            stacks.append(stack := every.enter_context(ExitStack()))
+            return stack.enter_context(context)
+
+        yield enter
+        together(*(stack.close for stack in stacks))

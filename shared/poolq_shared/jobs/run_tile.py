@@ -8,8 +8,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from poolq_shared.arrays import boxes
-from poolq_shared.arrays.boxes import Box
+from poolq_shared.arrays.boxes import Box, Shape
 from poolq_shared.arrays.dtypes import Array, contiguous
+from poolq_shared.formats.interface import WritableArray
+from poolq_shared.host import threads
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.pooling.effort import first_of
 from poolq_shared.pooling.plan import Plan
@@ -38,18 +40,17 @@ def run_tile(
 ) -> tuple[Sequence[Array], list[Stage]]:
     """Reads a tile's part of the input once, pools it, and perhaps puts it `into` its outputs.
 
-    `turn` is held while a block of a pyramid is encoded.
+    A tile of a pyramid holds `turn` while it works, but not while it waits for its writes.
     """
     step = into.steps[tile.step] if into else None
     if into and step and tile.step and step.image is None:
         open_source = into.level_before(tile.step).opened
-    with open_source(step.image if step else None) as source:
-        if isinstance(into, DiskAssembly) and step and step.output.copies:
-            arrays, stages = _copy(tile, source, pool, into, in_blocks, turn or nullcontext())
-            tile = _below(plans, tile) if tile.deeper else tile
-        else:
-            source = narrowed(step, source) if step else source
-            arrays, stages = map(list[Any], pool(plans, tile, source))
+    opened = open_source(step.image if step else None)
+    if isinstance(into, DiskAssembly) and step and step.output.copies:
+        return [], _run_levels(tile, opened, pool, into, in_blocks, turn or nullcontext())
+    with opened as source:
+        source = narrowed(step, source) if step else source
+        arrays, stages = map(list[Any], pool(plans, tile, source))
     if into is not None and arrays:
         watch = Stopwatch()
         into.put(tile, arrays)
@@ -80,52 +81,72 @@ def run_rounds(
     return stages
 
 
-def _copy(
+def _run_levels(
     tile: Tile,
-    source: TileSource,
+    opened: AbstractContextManager[TileSource],
     pool: PoolTile,
     into: DiskAssembly,
     in_blocks: bool,
     turn: AbstractContextManager[Any],
+) -> list[Stage]:
+    """Its levels are synced together, since a disk takes many files in one go."""
+    output, plans = into.steps[tile.step].output, into.plans_of(tile)
+    with opened as source:
+        with threads.closed_together() as enter, turn:
+            own = enter(into.open(tile.step, like=source.file)) if output.to == "output" else None
+            block = output.grid.block if in_blocks or not tile.deeper else None
+            levels, stages = _copy(plans, tile, block, source, pool, own)
+            watch = Stopwatch()
+
+            def write(at: int) -> None:
+                box = shares(plans, tile.box)[at + 1]
+                enter(into.open(tile.step + at + 1)).write(box, levels[at])
+
+            threads.each(write, range(len(levels)), into.levels_at_once)
+        if into.blueprint.others and not tile.step and not tile.number:
+            assert source.file is not None
+            assert source.file.folder is not None
+            into.copy_others(source.file.folder)
+    into.mark(tile.step, tile.number)
+    if levels:
+        into.mark_levels(_below(plans, tile))
+    return [*stages, watch.stage("store", "file")]
+
+
+def _copy(
+    plans: Sequence[Plan],
+    tile: Tile,
+    steps: Shape | None,
+    source: TileSource,
+    pool: PoolTile,
+    writable: WritableArray | None,
 ) -> tuple[list[Array], list[Stage]]:
     """Writes a level of a pyramid block by block, and gives the tile's share of those below it."""
-    output, plans = into.steps[tile.step].output, into.plans_of(tile)
     own, levels, stages = shares(plans, tile.box)[1:], list[Array](), list[Stage]()
-    is_pooled = False
-    writing = into.open(tile.step, like=source.file) if output.to == "output" else nullcontext()
-    with writing as writable:
-        steps = output.grid.block if in_blocks or not tile.deeper else None
-        blocks = list(boxes.cut(tile.box, steps or boxes.shape_of(tile.box)))
-        for block in blocks:
-            watch, span = Stopwatch(), needed(plans, block)[0]
-            x = contiguous(source.read(span).astype(plans[0].problem.dtype, copy=False))
-            stages.append(watch.stage("load", "file"))
-            below = _below(plans, replace(tile, box=block)) if tile.deeper else None
-            if below and 0 not in boxes.shape_of(below.box):
-                with first_of(len(blocks)):
-                    arrays, more = pool(plans[1:], below, holding(source.shape, x, span))
-                is_pooled, stages = True, [*stages, *more]
-                if block == tile.box:
-                    levels = list(arrays)
-                else:
-                    levels = levels or _blank(plans[1:], own)
-                    for level, whole, part, array in zip(
-                        levels, own, shares(plans[1:], below.box), arrays, strict=True
-                    ):
-                        level[boxes.slices(part, whole)] = array
+    blocks, is_pooled = list(boxes.cut(tile.box, steps or boxes.shape_of(tile.box))), False
+    for block in blocks:
+        watch, span = Stopwatch(), needed(plans, block)[0]
+        x = contiguous(source.read(span).astype(plans[0].problem.dtype, copy=False))
+        stages.append(watch.stage("load", "file"))
+        below = _below(plans, replace(tile, box=block)) if tile.deeper else None
+        if below and 0 not in boxes.shape_of(below.box):
+            with first_of(len(blocks)):
+                arrays, more = pool(plans[1:], below, holding(source.shape, x, span))
+            is_pooled, stages = True, [*stages, *more]
+            if block == tile.box:
+                levels = list(arrays)
+            else:
+                levels = levels or _blank(plans[1:], own)
+                for level, whole, part, array in zip(
+                    levels, own, shares(plans[1:], below.box), arrays, strict=True
+                ):
+                    level[boxes.slices(part, whole)] = array
+        if writable is not None:
             watch = Stopwatch()
-            if writable is not None:
-                with turn:
-                    writable.write(block, x[boxes.slices(block, span)])
+            writable.write(block, x[boxes.slices(block, span)])
             stages.append(watch.stage("store", "file"))
-            del x
-        watch = Stopwatch()
-    if into.blueprint.others and not tile.step and not tile.number:
-        assert source.file is not None
-        assert source.file.folder is not None
-        into.copy_others(source.file.folder)
-    into.mark(tile.step, tile.number)
-    return levels if is_pooled else _blank(plans[1:], own), [*stages, watch.stage("store", "file")]
+        del x
+    return levels if is_pooled else _blank(plans[1:], own), stages
 
 
 def _below(plans: Sequence[Plan], tile: Tile) -> Tile:

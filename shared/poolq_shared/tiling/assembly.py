@@ -36,9 +36,12 @@ class Assembly(ABC):
             self._keep_partial(tile, arrays)
             return
         levels = [[array] for array in arrays] if tile.deeper else [arrays]
-        parts = list(zip(itertools.count(tile.step), shares(self.plans_of(tile), tile.box), levels))
+        parts = zip(itertools.count(tile.step), shares(self.plans_of(tile), tile.box), levels)
         threads.each(lambda part: self._write(*part), parts, self.levels_at_once)
-        for step, *_ in parts:
+        self.mark_levels(tile)
+
+    def mark_levels(self, tile: Tile) -> None:
+        for step in range(tile.step, tile.step + tile.deeper + 1):
             if step == tile.step + tile.deeper or not self.steps[step].output.follows:
                 self.mark(step, tile.number)
 

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, partial
 
 from poolq_shared.arrays import boxes
@@ -72,7 +72,7 @@ def run_all_in_tiles(work: Work, jobs: Sequence[Loaded], load: Stage) -> list[Fi
             else 0
         )
         count = min(most, max(1, work.memory // (4 * max(size, TILE_BYTES))))
-        work = work._replace(memory=work.memory // count, turn=threading.Lock())
+        work = work._replace(memory=work.memory // count, turn=threading.RLock())
 
     started, turn = time.monotonic(), min(_TURN_SECONDS, work.config.time_limit / 4)
     is_over = threading.Event()
@@ -101,8 +101,8 @@ def run_in_tiles(
             check_target(spec.target, work.allow)
             into = find(spec.target).twin()
             plans, source = into.plans_of(spec.tile), partial(open_source, work, spec, None)
-            # Two that encode at once on the same cores evict each other's blocks from the cache.
-            turn = nullcontext() if isinstance(spec.target.file, Url) else work.turn
+            # Two that share one core would end together, and leave it idle while both sync.
+            turn = work.turn if work.tuning.threads == 1 and not is_remote(spec) else None
             _, stages = run_tile(plans, spec.tile, source, work.pooler.tile, into, turn=turn)
             return Finished(Result(spec.index, StatusCode.OK), (), totals([load, *stages]))
         plans = _plans(job)
