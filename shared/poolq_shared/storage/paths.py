@@ -1,6 +1,5 @@
 """Paths on a disk: where they lead, and how they are opened and synced."""
 
-import ctypes
 import errno
 import os
 import secrets
@@ -10,9 +9,6 @@ from pathlib import Path
 
 from poolq_shared.storage.interface import Bytes
 from poolq_shared.storage.locations import HIDDEN
-
-_LIBC = ctypes.CDLL(None)
-_WHOLE_FILE, _SYNC_FILE_RANGE_WRITE = ctypes.c_int64(0), 2
 
 
 def real_path(path: str | os.PathLike[str]) -> str:
@@ -83,12 +79,9 @@ def write_at(descriptor: int, data: memoryview, position: int) -> None:
 
 
 def write_new(path: str, data: Bytes) -> None:
-    """Also starts writing it to the disk, which leaves its sync little to wait for."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         write_at(descriptor, memoryview(data).cast("B"), 0)
-        # `posix_fadvise` would start it too, but then interrupts every core.
-        _LIBC.sync_file_range(descriptor, _WHOLE_FILE, _WHOLE_FILE, _SYNC_FILE_RANGE_WRITE)
     finally:
         os.close(descriptor)
 

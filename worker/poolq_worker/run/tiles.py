@@ -37,7 +37,7 @@ from poolq_worker.run.work import Work
 
 # Enough for one to be pooled while the others read and write. Waiting for a store takes no core,
 # but local files do, so there a slot with few threads runs fewer.
-_MOST_AT_ONCE, _FEWEST_AT_ONCE = 4, 2
+_MOST_AT_ONCE, _FEWEST_AT_ONCE = 4, 3
 # After this long, the rest of a pack of tiles goes back to the queue. So a claim takes as many as
 # its worker's speed allows, and a cancel or a higher priority never waits for long.
 _TURN_SECONDS = 2.0

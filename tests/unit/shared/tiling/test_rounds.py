@@ -1,7 +1,9 @@
 """However a pyramid is cut into rounds, each level is the pooling of the one before."""
 
+import errno
 import math
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.jobs.arguments import common_arguments
 from poolq_shared.jobs.prepare import prepare
 from poolq_shared.jobs.runners import ThisProcess
+from poolq_shared.storage.file_outputs import FileWork
 from poolq_shared.storage.files import FileTree
 from tests.pyramids import arrays_of, assert_arrays, build, noise, pooled
 from tests.strategies import for_all
@@ -153,3 +156,42 @@ def test_each_file_is_read_once_and_copied_as_it_is_if_its_encoding_matches(
     assert "c/0/0/0" not in copied
     assert not copied.items() & encoded.items()
     assert_arrays(arrays_of(tmp_path / "y.ome.zarr"), pooled(x, [(2, 2, 2)] * 2))
+
+
+def test_a_tile_is_marked_only_once_all_its_levels_are_synced(tmp_path, monkeypatch):
+    synced, marked, mark = {}, [], FileWork.mark
+
+    def sync(descriptor):
+        if (path := Path(f"/proc/self/fd/{descriptor}")).is_file():
+            synced[path.stat().st_ino] = path.read_bytes()
+
+    def checked_mark(work, name):
+        scratch = [path for path in work.folder.glob("scratch*") if np.load(path).any()]
+        for path in filter(Path.is_file, [*(work.folder / "draft").rglob("*"), *scratch]):
+            assert synced.get(path.stat().st_ino) == path.read_bytes(), path
+        marked.append(bool(scratch))
+        mark(work, name)
+
+    monkeypatch.setattr("os.fsync", sync)
+    monkeypatch.setattr("os.fdatasync", sync)
+    monkeypatch.setattr(FileWork, "mark", checked_mark)
+    build(noise((512, 512)), tmp_path / "y.ome.zarr", levels=4, memory=2**17, chunks=(64, 64))
+    assert sum(marked) > 8
+
+
+@pytest.mark.parametrize("call", ["fsync", "fdatasync"])
+def test_a_tile_whose_sync_fails_is_made_again(tmp_path, monkeypatch, call):
+    x, out = noise((512, 512)), tmp_path / "y.ome.zarr"
+
+    def lose(descriptor):
+        path = Path(f"/proc/self/fd/{descriptor}").resolve()
+        if path.parent.parent.name == "c" or path.name.startswith("scratch"):
+            raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(f"os.{call}", lose)
+        with pytest.raises(poolq.GeneralError, match="cannot be written: Input/output error"):
+            build(x, out, levels=4, memory=2**17, chunks=(64, 64))
+    assert [list(folder.iterdir()) for folder in tmp_path.rglob("done-0")] == [[]]
+    build(x, out, levels=4, memory=2**17, chunks=(64, 64))
+    assert_arrays(arrays_of(out), pooled(x, [(2, 2)] * 4))
