@@ -9,6 +9,7 @@ from functools import cache, partial
 
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.dtypes import DTYPES
+from poolq_shared.config.devices import CPU
 from poolq_shared.host import threads
 from poolq_shared.host.cores import with_cores
 from poolq_shared.host.memory import LEAST_MEMORY
@@ -60,11 +61,11 @@ def is_remote(spec: JobSpec) -> bool:
 
 
 def run_all_in_tiles(work: Work, jobs: Sequence[Loaded], load: Stage) -> list[Finished]:
-    """Tiles that wait for a store or a disk run a few at once, and take turns at the engine."""
+    """Tiles that wait for a store or a disk run a few at once, and take turns at a CPU's engine."""
     find = cache(DiskAssembly.find)
-    count, spec = 1, jobs[0][0] if jobs else None
+    count, spec, cores = 1, jobs[0][0] if jobs else None, work.tuning.threads
     if spec is not None and spec.tile is not None and len(jobs) > 1:
-        local = min(_MOST_AT_ONCE, max(_FEWEST_AT_ONCE, work.tuning.threads // 2))
+        local = min(_MOST_AT_ONCE, max(_FEWEST_AT_ONCE, cores // 2))
         most = _MOST_AT_ONCE if is_remote(spec) else local
         size = (
             math.prod(boxes.shape_of(spec.tile.box)) * DTYPES[spec.x.dtype].itemsize
@@ -72,7 +73,11 @@ def run_all_in_tiles(work: Work, jobs: Sequence[Loaded], load: Stage) -> list[Fi
             else 0
         )
         count = min(most, max(1, work.memory // (4 * max(size, TILE_BYTES))))
-        work = work._replace(memory=work.memory // count, turn=threading.RLock())
+        work = work._replace(memory=work.memory // count)
+        if work.device == CPU:
+            work = work._replace(turn=threading.RLock())
+        else:  # Each fills its own pinned memory, on its share of the threads.
+            work = work._replace(tuning=work.tuning._replace(threads=-(-cores // count)))
 
     started, turn = time.monotonic(), min(_TURN_SECONDS, work.config.time_limit / 4)
     is_over = threading.Event()
@@ -83,7 +88,7 @@ def run_all_in_tiles(work: Work, jobs: Sequence[Loaded], load: Stage) -> list[Fi
             is_over.set()
         if at and job.spec.tile is not None and is_over.is_set():
             return Finished(Result(job.spec.index, StatusCode.INFER_NOT_STARTED))
-        with with_cores(work.tuning.threads if len(jobs) > 1 else 0), first_of(len(jobs) - at):
+        with with_cores(cores if len(jobs) > 1 else 0), first_of(len(jobs) - at):
             return run_in_tiles(work, job, load, find)
 
     return threads.gather(run, range(len(jobs)), count)

@@ -66,10 +66,16 @@ class Runner:
         self._launches[alignment] = self._launch(alignment, dedicated=True)
 
     def _launch(self, alignment: int, dedicated: bool) -> Launch:
-        target = Hardware(alignment, _processors(self._device), dedicated)
+        has = _attributes(self._device)
+        target = Hardware(
+            alignment,
+            has["MultiProcessorCount"],
+            dedicated,
+            has["MaxSharedMemoryPerMultiprocessor"],
+        )
         return Launch(choose(self._problem, target), self._device)
 
 
 @lru_cache
-def _processors(device: int) -> int:
-    return int(cupy.cuda.Device(device).attributes["MultiProcessorCount"])
+def _attributes(device: int) -> dict[str, int]:
+    return dict(cupy.cuda.Device(device).attributes)

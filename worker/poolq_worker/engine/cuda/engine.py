@@ -1,6 +1,5 @@
 """A GPU's engine: moves arrays to the device, and turns CUDA's errors into poolq's."""
 
-import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -35,7 +34,7 @@ class CudaEngine:
         self._number = number
         self._backend = CudaBackend()
         self._pinned: set[int] = set()
-        self._per_thread = threading.local()
+        self._idle_streams: list[list[Any]] = []
 
     def pool(self, plan: Plan, inputs: Inputs, out: Any, threads: int) -> Sequence[Any]:
         if isinstance(inputs.x, np.ndarray):
@@ -51,12 +50,17 @@ class CudaEngine:
             raise self._out_of_memory(plan, error) from error
 
     def run(self, plan: Plan, inputs: Inputs, tuning: Tuning, out: Array | None = None) -> Profiled:
-        streams = vars(self._per_thread).setdefault("streams", [])
+        try:  # CuPy keeps freed memory apart for each stream, so threads share a few.
+            streams = self._idle_streams.pop()
+        except IndexError:
+            streams = []
         try:
             with self._device():
                 return pool_in_parts(self._backend, streams, plan, inputs, tuning, out)
         except MemoryError as error:
             raise self._out_of_memory(plan, error) from error
+        finally:
+            self._idle_streams.append(streams)
 
     def run_each(
         self, plans: Sequence[Plan], inputs: Inputs, regions: Regions | None, tuning: Tuning

@@ -17,6 +17,8 @@ from poolq_worker.engine.interface import STRAY_INDEX, Operands
 _OPTIONS = ("--std=c++17", "--device-int128", "-ftz=true")
 # Programs kept loaded. Each takes tens of kilobytes.
 _PROGRAMS = 512
+# The driver's numbers for two attributes of a kernel.
+_MOST_SHARED_BYTES, _SHARED_CARVE_OUT = 8, 9
 
 Addresses = Sequence[int]  # Of the operands, with 0 for one that is absent.
 # A kernel, which keeps its module loaded, and how to launch it.
@@ -86,6 +88,9 @@ class Launch:
 
 def _step(module: Any, call: KernelCall) -> _Step:
     kernel = module.get_function(call.kernel)
+    if call.shared_percent:
+        cupy.cuda.driver.funcSetAttribute(kernel.ptr, _MOST_SHARED_BYTES, call.shared_bytes)
+        cupy.cuda.driver.funcSetAttribute(kernel.ptr, _SHARED_CARVE_OUT, call.shared_percent)
     grid, block = ((*sizes, 1, 1)[:3] for sizes in (call.grid, call.block))
     return kernel, (kernel.ptr, *grid, *block, call.shared_bytes)
 

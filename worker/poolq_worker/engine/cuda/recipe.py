@@ -32,6 +32,7 @@ class Hardware(NamedTuple):
     alignment: int  # A power of two, up to 16, that divides the address of every operand.
     processors: int
     dedicated: bool  # Whether the kernel will serve this problem alone, with constant sizes.
+    shared_bytes: int = 2**16  # Of one processor.
 
     def widest(self, dtype: DType) -> int:
         """The elements that one instruction can move."""
@@ -55,6 +56,7 @@ class KernelCall(NamedTuple):
     grid: Dimensions
     block: Dimensions
     shared_bytes: int = 0
+    shared_percent: int = 0  # Of the most that a processor offers; 0 leaves it to the driver.
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,12 +10,12 @@ from poolq_worker.engine.cuda.sizes import is_even
 FLAT_CHANNELS = 4
 
 
-def with_rows(problem: Problem) -> Problem:
-    """Gives a 1-D problem rows: its own elements if they are wide, or else its signals."""
+def with_rows(problem: Problem, is_flat: bool = False) -> Problem:
+    """Gives a 1-D problem rows: its own elements if they are wide and not flat, or its signals."""
     d, h, w = problem.axes
     if (d, h) != (Axis(), Axis()):
         return problem
-    if problem.inner > FLAT_CHANNELS:
+    if problem.inner > FLAT_CHANNELS and not is_flat:
         return replace(problem, axes=(d, w, h))
     if problem.index_mode == "image":  # Its indices would count across signals.
         return problem

@@ -9,6 +9,7 @@ import poolq
 from poolq_shared.arrays.dtypes import FLOATS
 from poolq_shared.pooling.windows import sliding_axis
 from poolq_worker.engine.cuda import columns, runs, slabs, tiles
+from poolq_worker.engine.cuda.recipe import Hardware
 from poolq_worker.engine.cuda.reshaping import as_forward
 from tests.unit.worker.engine.cuda.harness import (
     NUMBERS,
@@ -59,7 +60,7 @@ def test_slabs_match_numpy(seed):
     rng, arguments = np.random.default_rng(seed), []
     mode, dtype = FOLDS[seed % 7], NUMBERS[seed % 12]
     fields = indexed("image", "int64") if seed % 14 == 0 else {"p": rng.choice([2, 3, 2.5])}
-    while not arguments or not slabs.fits(arguments[0]):
+    while not arguments or not slabs.fits(arguments[0], Hardware(16, 1, True)):
         axes = [overlapping_axis(rng, rng.choice([4, 40, 200])) for _ in range(1 + seed % 3)]
         problem = problem_of(mode, dtype, 3, axes, int(rng.choice([1, 3, 21, 64, 70])), **fields)
         taps = np.prod([*problem.out_shape, *(each.kernel for each in axes)], dtype=float)
@@ -143,8 +144,32 @@ def test_a_large_host_array_is_uploaded_by_several_threads():
     np.testing.assert_array_equal(poolq.pool(x[:3], poolings, device="GPU")[1], expected[1][:3])
 
 
+EARNERS = {
+    "wide": problem_of("average", "float32", 2, [axis(160, 9, 1, 4)] * 2, 21),
+    "deep": problem_of("max", "float32", 1, [axis(40, 7, 1, 3)] * 3, 21),
+    "ragged": problem_of("average", "float32", 10, [axis(5605, 3, 1, 1)], 21),
+    "one row": problem_of("max", "float32", 1, [axis(1_100_001, 18, 1, 3)]),
+    "disjoint": problem_of(
+        "average", "float32", 30, [axis(603, 25, 25, 12), axis(26, 25, 25, 12)], 3
+    ),
+}
+
+
 @gpu
-def test_a_window_that_keeps_coming_back_earns_slabs(monkeypatch):
+@pytest.mark.parametrize("name", EARNERS)
+def test_a_window_that_keeps_coming_back_earns_slabs(monkeypatch, name):
     monkeypatch.setenv("POOLQ_COMPILE", "always")
-    problem = problem_of("average", "float32", 2, [axis(160, 9, 1, 4)] * 2, 21)
-    assert check_backend(problem) == "cuda.slabs"
+    assert check_backend(EARNERS[name]) == "cuda.slabs"
+
+
+@pytest.mark.parametrize("kilobytes", [64, 100, 228])
+def test_a_processor_has_room_for_the_slabs_that_it_is_to_hold(kilobytes):
+    target, sizes = Hardware(16, 132, True, kilobytes * 1024), []
+    for problem in EARNERS.values():
+        assert slabs.suits(problem, target)
+        recipe = slabs.recipe(problem, target)
+        (step,), resident = recipe.steps, dict(recipe.program.constants)["RESIDENT"]
+        asked = target.shared_bytes * step.shared_percent / 100
+        assert resident * (step.shared_bytes + 1024) <= asked <= target.shared_bytes
+        sizes.append(step.shared_bytes)
+    assert max(sizes) > target.shared_bytes / 6

@@ -14,6 +14,7 @@ struct Sizes : Shape {
     Divisor slabs, tiles_w, tiles_h, tiles_d;
 };
 
+constexpr int IN_D = (TILE_D - 1) * STRIDE_D + KERNEL_D;
 constexpr int IN_H = (TILE_H - 1) * STRIDE_H + KERNEL_H;
 constexpr int IN_W = (TILE_W - 1) * STRIDE_W + KERNEL_W;
 constexpr int LINES = ITEMS * TILE_D * IN_H;
@@ -30,9 +31,16 @@ template <uint32 RADIX> INLINE int peel(uint32& n) {
     return digit;
 }
 
-template <int TASKS, class Task> INLINE void share_out(Task task) {
+// A thread's tasks come in batches with no branch between them, so that their loads overlap.
+template <int TASKS, int BATCH = 1, class Task> INLINE void share_out(Task task) {
+    constexpr int BATCHED = BATCH > 1 ? TASKS - TASKS % (BATCH * BLOCK) : 0;
 #pragma unroll 1
-    for (uint32 n = threadIdx.x; n < TASKS; n += BLOCK) task(n);
+    for (int first = 0; first < BATCHED; first += BATCH * BLOCK) {
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) task(first + i * BLOCK + threadIdx.x);
+    }
+#pragma unroll 1
+    for (uint32 n = BATCHED + threadIdx.x; n < TASKS; n += BLOCK) task(n);
 }
 
 // Gives `put` the states of RUN neighbouring windows, over the states that `get` gives.
@@ -67,38 +75,45 @@ INLINE bool finish(const Context& c, const Sizes& s, const Corner& o, State stat
         && write<Reducer, 1>(c, position(s, o), &state, [&](int) { return count; });
 }
 
+// With WITHIN, the tile's span of D lies wholly in the input, so no load needs a check.
+template <bool WITHIN>
 INLINE void reduce_deep(const Context& c, const Sizes& s, const Corner& tile, State* board) {
-    share_out<ITEMS * IN_H * IN_W * CHANNELS>([&](uint32 n) {
+    const Index top = tile.d * STRIDE_D - s.d.before;
+    const int64 pitch = s.h.size.value * s.w.size.value * s.inner.value;
+    share_out<ITEMS * IN_H * IN_W * CHANNELS, LOAD_BATCH>([&](uint32 n) {
         const int channel = peel<CHANNELS>(n), column = peel<IN_W>(n), row = peel<IN_H>(n);
         const Point p{
             tile.outer + Index(n),
-            tile.d * STRIDE_D - s.d.before,
+            0,
             tile.h * STRIDE_H - s.h.before + row,
             tile.w * STRIDE_W - s.w.before + column,
         };
         const bool real = (p.outer < s.outer) & below(p.h, s.h.size.value)
             & below(p.w, s.w.size.value) & (tile.channel + channel < s.inner.value);
         const Index depth = real ? s.d.size.value : 0;
-        const int64 pitch = s.h.size.value * s.w.size.value * s.inner.value;
-        const Index top = real ? s.pixel({p.outer, 0, p.h, p.w}) * s.inner.value : 0;
-        const int64 first = top + tile.channel + channel + p.d * pitch;
+        const auto is_inside = [&](int i) { return WITHIN || below(top + i, depth); };
+        // Unchecked, a line outside the input reads the first one instead, and drops what it made.
+        const int64 first
+            = (real ? s.pixel(p) * s.inner.value + tile.channel + channel : 0) + top * pitch;
         State* to = board + (n * TILE_D * IN_H + row) * WIDE_PITCH + column * CHANNELS + channel;
 
+        // Hidden from the compiler, which would work it out anew for each load that has a check.
+        const In* from = c.x + first;
+        asm("" : "+l"(from));
+
         // All loads are in flight before the first is used.
-        constexpr int SPAN = (TILE_D - 1) * STRIDE_D + KERNEL_D;
-        In values[SPAN];
+        In values[IN_D];
 #pragma unroll
-        for (int i = 0; i < SPAN; ++i) {
-            const In* from = c.x + first + i * pitch;
-            values[i] = below(p.d + i, depth) ? Pack<In, 1>::load(from).values[0] : In();
-        }
+        for (int i = 0; i < IN_D; ++i)
+            values[i] = is_inside(i) ? Pack<In, 1>::load(from + i * pitch).values[0] : In();
         slide<KERNEL_D, STRIDE_D, TILE_D>(
             [&](int i) {
-                const bool inside = below(p.d + i, depth);
-                const State state = Reducer::step(c, values[i], inside ? first + i * pitch : 0);
-                return inside ? state : Reducer::start();
+                const State state = Reducer::step(c, values[i], is_inside(i) ? first + i * pitch : 0);
+                return is_inside(i) ? state : Reducer::start();
             },
-            [&](int i, State state) { to[i * IN_H * WIDE_PITCH] = state; });
+            [&](int i, State state) {
+                to[i * IN_H * WIDE_PITCH] = real || !WITHIN ? state : Reducer::start();
+            });
     });
 }
 
@@ -150,7 +165,8 @@ INLINE bool reduce_down(const Context& c, const Sizes& s, const Corner& tile, co
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) slabs(PARAMETERS) {
-    __shared__ State board[LINES * WIDE_PITCH], narrow[DIRECT ? 1 : LINES * NARROW_PITCH];
+    extern __shared__ uint4 room[];
+    State *board = reinterpret_cast<State*>(room), *narrow = board + LINES * WIDE_PITCH;
     const Sizes s = known(given);
     const Context c{s, x, y, mask, indices, settings};
     Index block = blockIdx.x;
@@ -158,7 +174,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT) slabs(PARAMETERS) 
     const Index h = s.tiles_h.peel(block) * TILE_H, d = s.tiles_d.peel(block) * TILE_D;
     const Corner tile{block * ITEMS, d, h, w, channel};
 
-    reduce_deep(c, s, tile, board);
+    const Index top = d * STRIDE_D - s.d.before;
+    if (top >= 0 && top + IN_D <= s.d.size.value) reduce_deep<true>(c, s, tile, board);
+    else reduce_deep<false>(c, s, tile, board);
     __syncthreads();
     bool spoilt = reduce_across(c, s, tile, board, narrow);
     if constexpr (!DIRECT) {
