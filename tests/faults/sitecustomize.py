@@ -53,15 +53,15 @@ def die_after_a_tile_of(step):
     """The whole worker dies, once it has finished one tile of this step of a tiled job."""
     from poolq_shared.tiling.assembly import Assembly
 
-    put = Assembly.put
+    mark = Assembly.mark_levels
 
-    def dying(self, tile, arrays):
-        put(self, tile, arrays)
+    def dying(self, tile):
+        mark(self, tile)
         if tile.step == step:
             os.kill(os.getppid(), signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    Assembly.put = dying
+    Assembly.mark_levels = dying
 
 
 def start_slot():

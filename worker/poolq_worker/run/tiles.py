@@ -36,7 +36,7 @@ from poolq_worker.run.files import check_target, of_part, open_input
 from poolq_worker.run.loading import Loaded
 from poolq_worker.run.work import Work
 
-# Enough for one to be pooled while the others read and write. Waiting for a store takes no core,
+# Enough for one to be pooled while the others read and sync. Waiting for a store takes no core,
 # but local files do, so there a slot with few threads runs fewer.
 _MOST_AT_ONCE, _FEWEST_AT_ONCE = 4, 3
 # After this long, the rest of a pack of tiles goes back to the queue. So a claim takes as many as

@@ -26,7 +26,7 @@ _SECTOR_BYTES = 32
 _STRETCH_BYTES = 128
 # Shared memory is taken from the cache that holds loads in flight. This much of it for each
 # thread multiplies the cost by e.
-_CROWDING_BYTES = 90
+_CROWDING_BYTES = 200
 # The loads that a thread should have in flight, and how few of them double the cost.
 _FLIGHT, _FEW_IN_FLIGHT = 16, 10
 # The cost of having fewer, larger blocks on a processor.

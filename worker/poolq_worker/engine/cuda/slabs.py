@@ -18,7 +18,7 @@ _SHARED_TAPS = 6
 _LONG_KERNEL = 8
 # Blocks that need few registers would otherwise crowd in, until shared memory had taken the whole
 # cache that holds their loads in flight.
-_SHARED_PERCENT = 70
+_SHARED_PERCENT = 55
 # The widest load.
 _PACK_BYTES = 16
 
