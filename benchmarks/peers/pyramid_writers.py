@@ -17,8 +17,7 @@ import zarr
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.dtypes import contiguous
 from poolq_shared.host.cores import usable_cores
-from poolq_shared.storage.files import SYNC_THREADS
-from poolq_shared.storage.paths import sync
+from poolq_shared.storage.paths import sync_all
 
 CHUNKS = (64, 64, 64)
 SOURCE_CHUNKS = (32, 256, 256)
@@ -57,12 +56,11 @@ def _read(source: Path) -> ts.TensorStore:
 
 
 def then_synced(write):
-    """Syncs each file and folder afterwards, as many at once as poolq does."""
+    """Syncs each file and folder afterwards, with poolq's own routine."""
 
     def run(task: Task, out: Path) -> None:
         write(task, out)
-        with ThreadPoolExecutor(SYNC_THREADS) as threads:
-            list(threads.map(sync, [*out.rglob("*"), out]))
+        sync_all([*out.rglob("*"), out])
 
     return run
 

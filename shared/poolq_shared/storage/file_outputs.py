@@ -8,19 +8,25 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 import msgspec
 
-from poolq_shared.host import threads
 from poolq_shared.storage import locations
-from poolq_shared.storage.files import SYNC_THREADS, version_of
+from poolq_shared.storage.files import version_of
 from poolq_shared.storage.interface import Bytes, Existing, finished_meanwhile, require_free
 from poolq_shared.storage.locations import HIDDEN, ZARR_ROOTS
-from poolq_shared.storage.paths import open_without_waiting, own, remove, sync, write_whole
+from poolq_shared.storage.paths import (
+    open_without_waiting,
+    own,
+    remove,
+    sync,
+    sync_all,
+    write_whole,
+)
 
 _FORMAT = 1
 _BLUEPRINT = "blueprint-1.msgpack"  # The number is the version of the folder's format.
@@ -67,9 +73,7 @@ class FileWork(NamedTuple):
 class FileOutputs:
     threads = 1
     remove = staticmethod(remove)
-
-    def sync(self, places: Iterable[Path]) -> None:
-        threads.each(sync, places, SYNC_THREADS)
+    sync = staticmethod(sync_all)
 
     def write(self, place: Path, data: Bytes, *, synced: bool = False) -> None:
         (own(place.parent) if HIDDEN in place.parts else place.parent).mkdir(

@@ -13,16 +13,19 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from poolq_shared.errors import NetworkNotRead, OutOfBounds
-from poolq_shared.host import threads
 from poolq_shared.host.cores import own_cores
 from poolq_shared.storage.interface import Bytes, Names, Range, Tree, Version, changed
 from poolq_shared.storage.locations import is_allowed
-from poolq_shared.storage.paths import open_without_waiting, real_path, sync, write_new, write_whole
+from poolq_shared.storage.paths import (
+    open_without_waiting,
+    real_path,
+    sync_all,
+    write_new,
+    write_whole,
+)
 
 # How long a named pipe may take to get a writer.
 _PIPE_SECONDS = 2
-# A disk takes this many syncs in one go.
-SYNC_THREADS = 16
 
 
 class MappableFile(io.FileIO):
@@ -170,7 +173,7 @@ class FileTree(Tree):
 
     def flush(self) -> None:
         paths, self._unsynced, self._made = self._unsynced, set(), {}
-        threads.each(sync, paths, SYNC_THREADS)
+        sync_all(paths)
 
     def _check_root(self) -> None:
         try:

@@ -1,14 +1,21 @@
 """Paths on a disk: where they lead, and how they are opened and synced."""
 
+import ctypes
 import errno
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from poolq_shared.host import threads
 from poolq_shared.storage.interface import Bytes
 from poolq_shared.storage.locations import HIDDEN
+
+# A disk takes this many syncs in one go.
+_SYNC_THREADS = 16
+_LIBC = ctypes.CDLL(None)
+_WHOLE_FILE, _SYNC_FILE_RANGE_WRITE = ctypes.c_int64(0), 2
 
 
 def real_path(path: str | os.PathLike[str]) -> str:
@@ -70,6 +77,18 @@ def sync(path: str | os.PathLike[str]) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def sync_all(paths: Iterable[str | os.PathLike[str]]) -> None:
+    """All go to the disk before any is waited for, so that they share the writes of metadata."""
+    names = sorted(os.fspath(path) for path in paths)
+    for name in names:
+        descriptor = os.open(name, os.O_RDONLY)
+        # `posix_fadvise` would start it too, but then interrupts every core.
+        _LIBC.sync_file_range(descriptor, _WHOLE_FILE, _WHOLE_FILE, _SYNC_FILE_RANGE_WRITE)
+        os.close(descriptor)
+    for some in (names[-1:], names[:-1]):  # Once the last is written, so are most.
+        threads.each(sync, some, _SYNC_THREADS)
 
 
 def write_at(descriptor: int, data: memoryview, position: int) -> None:
