@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import hiredis
 from redis import exceptions
+from redis.connection import PythonRespSerializer
 
 from poolq_shared.checks import seconds_from_environment
 from poolq_shared.errors import GeneralError, NetworkNotRead
@@ -33,6 +34,7 @@ _OF_CLUSTERS = (exceptions.AskError, exceptions.ClusterError, exceptions.Cluster
 _REFUSALS = ("MISCONF ", "BUSY ", "NOREPLICAS ", "UNBLOCKED ", "TRYAGAIN ")
 _REFUSAL_CODES = {exceptions.ReadOnlyError: "READONLY ", exceptions.MasterDownError: "MASTERDOWN "}
 
+_LARGE_BYTES = 2**11
 
 # A managed service may leave these out.
 _USUAL_INFO = {"redis_version": "7", "maxmemory": "0", "maxmemory_policy": "noeviction"}
@@ -218,10 +220,18 @@ class Server:
 
 
 def _packed(connection: Any, commands: Sequence[Command]) -> Any:
-    """hiredis packs many small arguments fastest, and redis-py sends a large view with no copy."""
+    """redis-py sends a large view with no copy. All else goes in one piece."""
     if any(type(command[-1]) is memoryview for command in commands):
         return connection.pack_commands(commands)
-    return [b"".join([hiredis.pack_command(tuple(command)) for command in commands])]
+    return [b"".join([piece for command in commands for piece in _pieces(connection, command)])]
+
+
+def _pieces(connection: Any, command: Command) -> Any:
+    """hiredis packs small arguments fastest. With large ones, its buffer keeps being moved."""
+    if type(last := command[-1]) is bytes and len(last) > _LARGE_BYTES:
+        serializer: Any = PythonRespSerializer(_LARGE_BYTES, connection.encoder.encode)
+        return serializer.pack(*command)
+    return [hiredis.pack_command(tuple(command))]
 
 
 def _read(connection: Any) -> Any:
