@@ -58,7 +58,8 @@ def _start(spec: dict[str, Any]) -> int:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
         files += [(os.POSIX_SPAWN_OPEN, fd, spec["log"], flags, 0o600) for fd in (1, 2)]
     command, environment = spec["command"], spec["environment"]
-    return os.posix_spawnp(command[0], command, environment, file_actions=files, setsid=True)
+    # A Python that was built for an old glibc, as conda's is, cannot spawn with `setsid`.
+    return os.posix_spawnp(command[0], command, environment, file_actions=files, setpgroup=0)
 
 
 def _reap(started: dict[int, dict[str, Any]], folder: str) -> bool:
