@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import time
 
 # A key that is held down repeats, which must not break off the tidying up after its first press.
@@ -14,13 +15,22 @@ _COLLECT_AFTER = 100_000
 
 def main() -> None:
     is_heeded = signal.getsignal(signal.SIGINT) != signal.SIG_IGN
-    presses: list[float] = []
+    presses, main_thread = list[float](), threading.get_ident()
 
     def interrupt(*_: object) -> None:
         if not presses or time.monotonic() - presses[-1] > _QUIET_SECONDS:
             presses.append(time.monotonic())
             raise KeyboardInterrupt
 
+    def press_again(lost: "sys.UnraisableHookArgs") -> None:
+        """Python drops an error that is raised within a finalizer."""
+        if lost.exc_type is KeyboardInterrupt:
+            presses.clear()
+            threading.Timer(0.01, signal.pthread_kill, [main_thread, signal.SIGINT]).start()
+        else:
+            sys.__unraisablehook__(lost)
+
+    sys.unraisablehook = press_again
     if is_heeded:
         signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     gc.set_threshold(_COLLECT_AFTER)

@@ -31,7 +31,7 @@ OVERRIDES = [
     (kind, name)
     for kind in (kombu_internals.Channel, kombu_internals.Transport, kombu_internals.Connection)
     for name, value in vars(kind).items()
-    if inspect.isfunction(value) and name != "_stop_waiting"
+    if inspect.isfunction(value) and name not in ("_stop_waiting", "__annotate_func__")
 ]
 
 

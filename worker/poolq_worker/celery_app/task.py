@@ -1,6 +1,7 @@
 """The one Celery task, which runs a request."""
 
 import gc
+import os
 import sys
 from functools import lru_cache
 from typing import Any
@@ -49,10 +50,22 @@ def drop_cancelled_timers(sender: Any, **_: Any) -> None:
             timer.enter_at(entry, eta, priority)
 
 
+def _set_up_slot(**_: Any) -> None:
+    sys.unraisablehook = _exit_anyway
+
+
+def _exit_anyway(lost: "sys.UnraisableHookArgs") -> None:
+    """billiard answers SIGTERM with SystemExit, which Python drops within a finalizer."""
+    if lost.exc_type is SystemExit:
+        os._exit(1)
+    sys.__unraisablehook__(lost)
+
+
 def _set_up_logging(**_: Any) -> None:
     configure_logging(read_settings())
 
 
 run = app.task(_run, name="poolq.run", bind=True, Request=WatchedRequest)
 signals.task_received.connect(drop_cancelled_timers)
+signals.worker_process_init.connect(_set_up_slot)
 signals.setup_logging.connect(_set_up_logging)

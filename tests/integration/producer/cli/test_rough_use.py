@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 import poolq
-from tests.marks import MAX2, assert_max2, max2, plain
+from tests.marks import FAULTY, MAX2, TERMINATED_IN_A_FINALIZER, assert_max2, marked, max2, plain
 from tests.processes import POOLQ, cli, wait_until
 
 FLAGS = ("--mode=max", "--kernel=2")
@@ -48,6 +49,30 @@ def test_ctrl_c_held_down_prints_no_traceback(fleet, tmp_path, command, moment):
     is_by_signal = moment != "work" and process.returncode == -signal.SIGINT
     assert is_by_signal or process.returncode in ((130,) if command == "submit" else (0, 130))
     assert not fleet.redis.keys("poolq:batch:*:open")
+
+
+def test_ctrl_c_that_lands_in_a_finalizer_still_stops_the_command():
+    program = """
+import signal, time, weakref
+from poolq import __main__, cli
+
+def work():
+    weakref.finalize(set(), signal.raise_signal, signal.SIGINT)
+    time.sleep(20)
+
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+cli.main = work
+__main__.main()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
+
+
+def test_sigterm_that_lands_in_a_finalizer_still_ends_a_slot(fleet):
+    worker = fleet.start("--nireq", 1, env=FAULTY)
+    outcome = fleet.client.submit(marked(TERMINATED_IN_A_FINALIZER), MAX2).outcome(60)
+    assert outcome.status == poolq.StatusCode.UNEXPECTED
+    assert "Exception ignored" not in worker.log
 
 
 def test_a_worker_outlives_billiards_helper_and_then_a_slot(fleet):
