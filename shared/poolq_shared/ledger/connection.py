@@ -219,19 +219,17 @@ class Server:
         return f"Redis at {self.address} is unreachable ({error}); start it, or correct the URL"
 
 
-def _packed(connection: Any, commands: Sequence[Command]) -> Any:
-    """redis-py sends a large view with no copy. All else goes in one piece."""
-    if any(type(command[-1]) is memoryview for command in commands):
-        return connection.pack_commands(commands)
-    return [b"".join([piece for command in commands for piece in _pieces(connection, command)])]
-
-
-def _pieces(connection: Any, command: Command) -> Any:
-    """hiredis packs small arguments fastest. With large ones, its buffer keeps being moved."""
-    if type(last := command[-1]) is bytes and len(last) > _LARGE_BYTES:
-        serializer: Any = PythonRespSerializer(_LARGE_BYTES, connection.encoder.encode)
-        return serializer.pack(*command)
-    return [hiredis.pack_command(tuple(command))]
+def _packed(connection: Any, commands: Sequence[Command]) -> list[Any]:
+    """hiredis packs small arguments fastest, and redis-py large ones. A view is never copied."""
+    serializer: Any = PythonRespSerializer(_LARGE_BYTES, connection.encoder.encode)
+    pieces, has_views = [], False
+    for command in commands:
+        has_views |= memoryview in map(type, command)
+        if has_views or (type(last := command[-1]) is bytes and len(last) > _LARGE_BYTES):
+            pieces += serializer.pack(*command)
+        else:
+            pieces.append(hiredis.pack_command(tuple(command)))
+    return pieces if has_views else [b"".join(pieces)]
 
 
 def _read(connection: Any) -> Any:

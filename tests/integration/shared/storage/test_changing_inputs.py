@@ -188,12 +188,13 @@ def test_an_input_that_is_cut_short_in_mid_job_is_named_at_once(small, tmp_path,
     assert "Redis" not in errors
 
 
-def test_a_memory_map_that_is_cut_short_is_not_blamed_on_redis(fleet, tmp_path):
-    np.save(tmp_path / "x.npy", plain(0, (2000, 2000)))
+@pytest.mark.parametrize("mask", [None, np.ones((1, 800), bool)], ids=["plain", "masked"])
+def test_a_memory_map_that_is_cut_short_is_not_blamed_on_redis(fleet, tmp_path, mask):
+    np.save(tmp_path / "x.npy", plain(0, (800, 800)))
     mapped = np.load(tmp_path / "x.npy", "r")
     os.truncate(tmp_path / "x.npy", 1000)
     try:
-        fleet.client.submit(mapped, MAX2)
+        fleet.client.submit(mapped, MAX2, mask=mask)
     except poolq.PoolqError as error:  # A traceback would show the array, and so end this process.
         said = str(error)
     assert "cut short" in said
