@@ -34,7 +34,7 @@ class Replicated:
 
     @property
     def primary(self):
-        port = self.sentinels[-1].raw.sentinel_masters()[NAME]["port"]
+        port = self.sentinels[-1].raw.sentinel_master(NAME)["port"]
         return next(each for each in self.servers if each.port == port)
 
     @property
@@ -51,7 +51,7 @@ class Replicated:
             linked = [
                 r for r in replicas if (r["flags"], r["master-link-status"]) == ("slave", "ok")
             ]
-            state = sentinel.raw.sentinel_masters()[NAME]
+            state = sentinel.raw.sentinel_master(NAME)
             found = len(linked), state["num-other-sentinels"], state["flags"]
             return found == (len(self.servers) - 1, 2, "master")
 

@@ -135,9 +135,7 @@ def test_the_failover_profile_replaces_its_primary(tmp_path):
         wait_until(lambda: replica.info("replication")["master_link_status"] == "up")
         ports = [free_port() for _ in range(defined["sentinel"]["deploy"]["replicas"])]
         for _, each in [start("sentinel", port) for port in ports]:
-            wait_until(
-                lambda each=each: each.sentinel_masters()["poolq"]["num-other-sentinels"] == 2
-            )
+            wait_until(lambda each=each: each.sentinel_master("poolq")["num-other-sentinels"] == 2)
         client = poolq.connect(f"redis+sentinel://:{PASSWORD}@127.0.0.1:{ports[0]}/poolq/0")
         job = client.submit([1, 2], poolq.Pooling("max", 2))
         primary.kill()
