@@ -1,10 +1,12 @@
 """`LocalFleet`: the private Redis and workers behind `poolq.local()`."""
 
+import itertools
 import os
 import re
 import secrets
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -31,7 +33,7 @@ class LocalFleet:
         if (redis := find_redis_server()) is None:
             raise NotFound(
                 "no redis-server of version 7 or later, or valkey-server, is on the PATH; install "
-                "one with the system's package manager, or use poolq.pool, which needs none"
+                "one with a package manager, such as conda, or use poolq.pool, which needs none"
             )
         shared = shared_memory.ROOT / f"poolq-{secrets.token_hex(8)}"
         self.shared_folder = shared.name if os.access(shared.parent, os.W_OK) else None
@@ -70,9 +72,10 @@ class LocalFleet:
 
 
 def find_redis_server() -> str | None:
-    """The path of a server that can run the ledger's scripts."""
-    for name in ("redis-server", "valkey-server"):
-        if path := shutil.which(name):
+    """A server that can run the ledger's scripts. Conda's lies beside its Python."""
+    folders = None, Path(sys.executable).parent
+    for folder, name in itertools.product(folders, ("redis-server", "valkey-server")):
+        if path := shutil.which(name, path=folder):
             with suppress(OSError):
                 banner = subprocess.run(
                     [path, "--version"], capture_output=True, check=False

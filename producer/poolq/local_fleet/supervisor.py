@@ -52,7 +52,8 @@ def _end(pid: int) -> None:
 
 
 def _start(spec: dict[str, Any]) -> int:
-    os.chdir(spec["folder"])
+    with suppress(PermissionError):  # As under `sudo -u`. It is still where its owner started it.
+        os.chdir(spec["folder"])
     files: list[Any] = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1)]
     if spec["log"]:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import poolq
+from poolq.local_fleet.fleet import find_redis_server
 from poolq_shared.pooling.pooling import Pooling
 from tests.marks import FAULTY, MAX2, SLEEP, assert_max2, marked, plain
 from tests.processes import POOLQ, wait_until
@@ -125,6 +126,33 @@ def test_an_interrupted_run_leaves_no_process_socket_or_shared_memory(
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     assert [path for path in shared if path.exists()] == []
     assert list(temporary.iterdir()) == []
+
+
+def test_local_finds_the_redis_of_an_environment_that_is_not_activated(tmp_path, monkeypatch):
+    (tmp_path / "redis-server").symlink_to(find_redis_server())
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    monkeypatch.setattr("sys.executable", str(python))
+    monkeypatch.setenv("PATH", "")
+    with poolq.local("CPU", nireq=1) as client:
+        assert_max2([client.submit(plain(), MAX2).result(60)], [plain()])
+
+
+def test_run_works_from_a_folder_that_its_user_may_not_enter(tmp_path):
+    np.save(tmp_path / "x.npy", plain())
+    (closed := tmp_path / "closed").mkdir()
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
+    flags = tmp_path / "x.npy", "-o", tmp_path / "y.npy", "--mode=max", "--kernel=2", "-d", "CPU"
+    done = subprocess.run(
+        [*powerless, *POOLQ, "run", *flags],
+        cwd=closed,
+        preexec_fn=lambda: closed.chmod(0),
+        capture_output=True,
+        text=True,
+    )
+    closed.chmod(0o700)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert_max2([np.load(tmp_path / "y.npy")], [plain()])
 
 
 def test_local_replaces_a_worker_that_is_killed():
