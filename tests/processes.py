@@ -20,6 +20,8 @@ from poolq_shared.ledger.fleet import tick
 
 ROOT = Path(__file__).parent.parent
 POOLQ = [sys.executable, "-m", "poolq"]
+# What follows it obeys the modes of files, as root otherwise would not.
+POWERLESS = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
 LASTING_KEYS = re.compile(r"poolq:(state|room|expiries|_kombu\.binding.*)")
 
 

@@ -65,6 +65,8 @@ FORMATS = (
     ZARR,
 )
 _BY_SUFFIX = {suffix: each for each in FORMATS for suffix in each.suffixes.split()}
+# TIFF and HDF5 under names that poolq does not write.
+_VENDORS = ".btf .tf8 .tf2 .lsm .stk .svs .ndpi .scn .qptiff .nc .nc4 .hdf .he5"
 _SIGNATURE_BYTES = 16
 
 
@@ -80,6 +82,10 @@ def suffix_of(path: Location | str) -> str:
 
 def is_known(path: Location | str) -> bool:
     return suffix_of(path) in _BY_SUFFIX
+
+
+def is_vendors(path: Location | str) -> bool:
+    return suffix_of(path) in _VENDORS.split()
 
 
 def is_picture(path: Location | str) -> bool:

@@ -12,7 +12,7 @@ from poolq_shared.arrays.boxes import Box, Shape, cut, shape_of, slices
 from poolq_shared.arrays.dtypes import Array, DType
 from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import NetworkNotRead, NotFound, ParameterMismatch, Unsupported
-from poolq_shared.formats.metadata import NO_METADATA, Kind, Metadata
+from poolq_shared.formats.metadata import NO_METADATA, AxisScale, Kind, Metadata
 from poolq_shared.storage.interface import Tree
 
 # What an output and its indices are called, in a file that holds several arrays.
@@ -37,6 +37,7 @@ class Source(NamedTuple):
     stored: object = None  # What a `WritableArray` may copy chunks from, as they are.
     lengths: Array | None = None  # For a column of lists: of each row, before it was padded.
     other_files: int = 0  # Those that hold the rest of its image, and are not read.
+    positions: tuple[AxisScale, ...] = ()  # Where a plane lies on axes whose scale is unknown: 0.
 
 
 class ArraySpec(NamedTuple):

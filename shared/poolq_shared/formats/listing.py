@@ -2,14 +2,16 @@
 
 import glob
 import os
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from poolq_shared.errors import NotFound
+from poolq_shared.errors import NetworkNotRead, NotFound
 from poolq_shared.formats import catalog
+from poolq_shared.formats.opening import named
 from poolq_shared.storage import is_zarr_folder, store_of
-from poolq_shared.storage.files import names_in, names_matching
+from poolq_shared.storage.files import closed_folders, names_in, names_matching
 from poolq_shared.storage.locations import WEB_SCHEMES, Location, Url
 
 Name = str | Url
@@ -26,13 +28,15 @@ def expand(
     for place in places:
         found: list[Any] = [place if isinstance(place, Url) else str(place)]
         if _is_folder_of_inputs(place):
-            found = _inputs_among(
-                names_in(place) if isinstance(place, Path) else store_of(place).children(place)
-            )
+            found = _inputs_among(_children(place))
         elif glob.escape(str(place)) != str(place):
             found = (
                 names_matching(place) if isinstance(place, Path) else store_of(place).glob(place)
             )
+            for folder in closed_folders(place):
+                if not found:
+                    raise NetworkNotRead(f"{folder} cannot be read: Permission denied")
+                warnings.warn(f"{folder} is left out: Permission denied", stacklevel=1)
         if not found:
             advice = "; in a pattern, write [[] for a bracket" * ("[" in str(place))
             raise NotFound(f"{place} holds or matches no file that poolq reads{advice}")
@@ -44,10 +48,29 @@ def expand(
     return names
 
 
+def _children(folder: Location) -> Sequence[Location | str]:
+    try:
+        return names_in(folder) if isinstance(folder, Path) else store_of(folder).children(folder)
+    except OSError as error:
+        raise named(folder, error) from error
+
+
 def _inputs_among(children: Sequence[Location | str]) -> list[Location | str]:
-    """Tables beside arrays or pictures are more likely their labels, or were made from them."""
-    known = [c for c in children if catalog.is_known(c) and str(c).rpartition("/")[2][0] != "."]
-    return [each for each in known if not catalog.is_table(each)] or known
+    """Tables beside arrays or pictures are more likely their labels, or were made from them.
+
+    And a vendor's files are more likely what they were made from.
+    """
+    shown = [each for each in children if str(each).rpartition("/")[2][0] != "."]
+    known = list(filter(catalog.is_known, shown))
+    others = list(filter(catalog.is_vendors, shown)) if len(known) < len(shown) else []
+    found = [each for each in known if not catalog.is_table(each)] or known
+    if found and others:
+        warnings.warn(
+            f"files such as {min(others)} are left out for their ending, {len(others):,} in all; "
+            "a pattern takes them",
+            stacklevel=1,
+        )
+    return found or others
 
 
 def _is_folder_of_inputs(place: Location) -> bool:

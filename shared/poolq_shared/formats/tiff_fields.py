@@ -13,6 +13,7 @@ class Stated:
     """Gathers what a file says. A later convention overrides an earlier one."""
 
     scales: dict[str, AxisScale] = field(default_factory=dict)  # By tifffile's letter.
+    positions: list[AxisScale] = field(default_factory=list)  # As `Source` has them.
     channels: list[Channel] = field(default_factory=list)
     attributes: Json = field(default_factory=dict)
     geo: Geo | None = None

@@ -73,7 +73,8 @@ def described(source: Source, tiff: Any, series: Any) -> tuple[Source, str]:
         lone_axes=tuple(own for k, own in stated.scales.items() if k in "ZT" and k not in letters),
         dropped=tuple(stated.dropped),
     )
-    return source._replace(metadata=note.with_note(metadata, source.shape, noted)), axes
+    metadata = note.with_note(metadata, source.shape, noted)
+    return source._replace(metadata=metadata, positions=tuple(stated.positions)), axes
 
 
 def fields_of(axes: str, shape: Shape, dtype: DType, metadata: Metadata, kind: str) -> Json:

@@ -12,7 +12,7 @@ from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.units import UNITS, in_unit, unit_named
 from poolq_shared.formats import note
 from poolq_shared.formats.attributes import even_step
-from poolq_shared.formats.metadata import SPATIAL, Channel, Json, Metadata
+from poolq_shared.formats.metadata import SPATIAL, Channel, Json, Metadata, axis_named
 from poolq_shared.formats.tiff_fields import Stated
 
 _SIZES = {"T": "TimeIncrement", **{letter: f"PhysicalSize{letter}" for letter in SPATIAL}}
@@ -125,6 +125,8 @@ def _read_axis(letter: str, pixels: Json, planes: list[dict[str, str]], stated: 
     places = np.array([float(plane[position]) for plane in line])
     own = unit_named(line[0].get(f"{position}Unit", "s" if letter == "T" else "")) if line else ""
     step = even_step(places)
+    if len(line) == 1 and size not in pixels:
+        stated.positions.append(axis_named(letter.lower(), unit=own, scale=0, offset=places.item()))
     if step is None and len(set(places)) > 1 and size not in pixels:
         stated.dropped.append(f"uneven coordinates of {letter.lower()}")
     if size in pixels:

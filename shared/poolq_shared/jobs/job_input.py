@@ -133,9 +133,14 @@ def _of_slices(arguments: Arguments) -> JobInput:
                         f"{part.place} has another {kind} than {parts[0].place}; the slices of a "
                         "volume must be alike"
                     )
-            return Metadata(lone_axes=own.lone_axes, channels=own.channels)
+            if voxels.sizes_differ(own, usual) and not arguments.options.voxel_size:
+                raise ParameterMismatch(
+                    f"{part.place} has another {Kind.SIZE} than {parts[0].place}; the slices of a "
+                    "volume must be alike, unless voxel_size (--voxel-size) overrules them"
+                )
+            return voxels.as_slice(each)
 
-    slices = [first.metadata, *threads.gather(check, parts[1:], at_once)]
+    slices = [voxels.as_slice(first), *threads.gather(check, parts[1:], at_once)]
     try:
         metadata = voxels.of_slices(axes, first, slices, words)
     except PoolqError as error:

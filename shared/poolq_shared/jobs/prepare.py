@@ -113,7 +113,9 @@ def _check_output(job: PreparedJob, real_out: str, there: Any) -> str | None:
     for file in () if job.file is None else job.file.parts or [job.file]:
         one, other = f"{file.real or file.place}/", f"{real_out}/"
         if one.startswith(other) or other.startswith(one):
-            raise ParameterMismatch(f"the output {out} is the input itself; choose another")
+            raise ParameterMismatch(
+                f"the output {out} is the input, or one lies within the other; choose another"
+            )
     found = records.existing(out) if there is _NOT_ASKED else there
     require_free(out, found, job.arguments.overwrite)
     return found.recipe if found else None

@@ -8,17 +8,18 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from poolq_shared.errors import NotFound, ParameterMismatch, PoolqError
+from poolq_shared.errors import NetworkNotRead, NotFound, ParameterMismatch, PoolqError
 from poolq_shared.formats.catalog import suffix_of
 from poolq_shared.formats.listing import expand
 from poolq_shared.storage import store_of
+from poolq_shared.storage.files import closed_folders
 from poolq_shared.storage.locations import Location, as_location, locate
 
 AXIS_FIELD = re.compile(r"\{([tczTCZ])(?::[^{}/]*)?\}")
 _DIGITS = re.compile(r"([0-9]+)")
 # The ways to read a name's numbers: as counts, or else as positions.
 _DECIMALS = re.compile(r"([0-9]+(?:\.[0-9]+)?)")
-_SIGNED = re.compile(r"(-?[0-9]+(?:\.[0-9]+)?)")
+_SIGNED = re.compile(r"([-+]?[0-9]+(?:\.[0-9]+)?)")
 _POSITION = r"[0-9]+(?:\.[0-9]+)??"
 _ADVICE = "name the slices by a pattern, such as 'c{c}_z{z}.tif'"
 
@@ -100,38 +101,47 @@ def _check_numbers(places: Sequence[Location], keys: Sequence[list[Any]]) -> Non
 
 
 def _check_steps(numbered: dict[Any, Location]) -> None:
-    """Three or more may go in even steps, as positions do."""
+    """Three or more may go in even steps, as positions do. A name may round its position."""
     numbers = sorted(numbered)
     steps = [after - before for before, after in itertools.pairwise(numbers)]
     usual = min(steps) if len(steps) > 1 else 1
+    last_digit = min(Decimal((0, (1,), Decimal(each).as_tuple().exponent)) for each in numbers)
+    rounding = last_digit if usual > 2 * last_digit else 0
     for before, step in zip(numbers, steps, strict=False):
-        if step != usual:
+        if not usual <= step <= usual + rounding:
             raise NotFound(
                 f"there is a gap in the slices: number {before + usual} is missing between "
                 f"{numbered[before]} and {numbered[before + step]}"
             )
 
 
+def _field(letter: str, before: str, at: int) -> str:
+    """A channel may have a name, such as DAPI. Next to a wildcard, a hyphen is no minus."""
+    if letter == "C":
+        return "(?P<C>[^/]+?)"
+    if before.endswith("*") or (at and not before):
+        return f"(?<![0-9])(?P<{letter}>{_POSITION})" if before else f"(?P<{letter}>{_POSITION})"
+    return f"(?P<{letter}>[-+]?{_POSITION})"
+
+
 def _by_pattern(pattern: Location) -> Order:
     texts = AXIS_FIELD.split(str(pattern))
     letters = [letter.upper() for letter in texts[1::2]]
-    # A channel may have a name, such as DAPI.
     fields = [
-        f"(?P={letter})"
-        if letter in letters[:at]
-        else f"(?P<{letter}>{'[^/]+?' if letter == 'C' else _POSITION})"
+        f"(?P={letter})" if letter in letters[:at] else _field(letter, texts[2 * at], at)
         for at, letter in enumerate(letters)
     ]
     plain = [re.escape(text).replace(r"\*", "[^/]*").replace(r"\?", "[^/]") for text in texts[::2]]
     rule = re.compile("".join(itertools.chain(*zip(plain, [*fields, ""], strict=True))))
     wide = re.sub(r"\*+", "*", "*".join(text.replace("[", glob.escape("[")) for text in texts[::2]))
     axes, found = sorted(set(letters), key="TCZ".index), dict[tuple[Any, ...], Location]()
-    for place in sorted(
-        store_of(pattern).glob(locate(wide, anonymous=getattr(pattern, "anonymous", False)))
-    ):
+    anything = locate(wide, anonymous=getattr(pattern, "anonymous", False))
+    for folder in closed_folders(anything):
+        raise NetworkNotRead(f"{folder} may hold slices, and cannot be read: Permission denied")
+    for place in sorted(store_of(pattern).glob(anything)):
         if match := rule.fullmatch(str(place)):
             key = tuple(
-                Decimal(match[axis]) if _DECIMALS.fullmatch(match[axis]) else match[axis]
+                Decimal(match[axis]) if _SIGNED.fullmatch(match[axis]) else match[axis]
                 for axis in axes
             )
             if found.setdefault(key, place) != place:
@@ -143,9 +153,7 @@ def _by_pattern(pattern: Location) -> Order:
     values = [
         sorted(
             set(column),
-            key=lambda value: _natural(
-                str(value), _DECIMALS if type(value) is Decimal else _DIGITS
-            ),
+            key=lambda value: _natural(str(value), _SIGNED if type(value) is Decimal else _DIGITS),
         )
         for column in zip(*found, strict=True)
     ]

@@ -1,5 +1,6 @@
 """What is known of a volume's axes and voxels: from its files, and from the user."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import cast
 
@@ -7,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from poolq_shared.arrays.boxes import Shape
-from poolq_shared.arrays.units import metres_in
+from poolq_shared.arrays.units import in_unit, metres_in
 from poolq_shared.config.volume_options import VolumeOptions
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.formats.attributes import ELEMENT_SIZE, even_step
@@ -72,22 +73,43 @@ def of_slices(
     scales = (*outer, *inner_scales) if own or any(n.has_size for n in outer) else ()
     found = replace(each.metadata, layout=axes + letters, scales=scales)
     if "C" not in axes:
-        return found
+        if len({each.channels[0].name for each in slices if each.channels}) == 1:
+            return found
+        # Such names are the slices' own.
+        return replace(found, channels=tuple(replace(each, name="") for each in found.channels))
     channels = tuple(channel for part in lines["C"] for channel in part.channels)
     if len(channels) != counts["C"]:
         channels = tuple(Channel(as_text(word)) for word in words)
     return replace(found, channels=channels, omero="")
 
 
+def as_slice(source: Source) -> Metadata:
+    """What `of_slices` needs of each file."""
+    sized = [own for own in source.metadata.lone_axes if own.has_size]
+    axes = {own.letter: own for own in (*source.metadata.lone_axes, *source.positions, *sized)}
+    return Metadata(lone_axes=tuple(axes.values()), channels=source.metadata.channels)
+
+
+def sizes_differ(one: Metadata, other: Metadata) -> bool:
+    """Whether both state their pixels' size, and disagree by more than rounding."""
+    return any(
+        not math.isclose(in_unit(a.scale, a.unit, b.unit), b.scale, rel_tol=0.01)
+        for a, b in zip(one.scales, other.scales, strict=False)
+        if a.letter == b.letter in "YX"
+        and all(metres_in(n.unit) and n.unit != "inch" for n in (a, b))
+    )
+
+
 def _along(letter: str, slices: Sequence[Metadata]) -> AxisScale:
-    """From the distance that the first slice states, or else from all their positions."""
+    """From all the slices' positions, or else from the distance that the first one states."""
     stated = [own for each in slices for own in each.lone_axes if own.letter == letter]
     if not stated:
         return axis_named(letter.lower())
-    step = (
-        even_step(np.array([own.offset for own in stated])) if len(stated) == len(slices) else None
-    )
-    return replace(stated[0], scale=step) if step else stated[0]
+    first = stated[0]
+    places = np.array([in_unit(own.offset, own.unit, first.unit) for own in stated])
+    if len(stated) == len(slices) and (step := even_step(places)):
+        return replace(first, scale=step)
+    return first if first.scale else replace(first, unit="", scale=1.0)
 
 
 def with_element_size(metadata: Metadata, layout: str | None, rank: int) -> Metadata:

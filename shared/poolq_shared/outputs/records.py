@@ -131,6 +131,8 @@ def writing(path: Location) -> Iterator[None]:
                 f"; the disk is full. {path.parent / HIDDEN} holds any partial work: free some "
                 "space and run the same command to carry on, or delete that folder"
             )
+        if error.errno == errno.EACCES and HIDDEN in str(error.filename):
+            reason += f", in {path.parent / HIDDEN}, where poolq keeps its records"
         raise GeneralError(f"{path} cannot be written: {reason}") from error
 
 

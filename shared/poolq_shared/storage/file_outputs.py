@@ -16,7 +16,7 @@ from typing import BinaryIO, NamedTuple, cast
 import msgspec
 
 from poolq_shared.storage import locations
-from poolq_shared.storage.files import version_of
+from poolq_shared.storage.files import stamp_of
 from poolq_shared.storage.interface import Bytes, Existing, finished_meanwhile, require_free
 from poolq_shared.storage.locations import HIDDEN, ZARR_ROOTS
 from poolq_shared.storage.paths import (
@@ -111,7 +111,7 @@ class FileOutputs:
             if (found := self.existing(place)) is not None and found.recipe == recipe:
                 return
             require_free(place, found, overwrite)
-            record = _Record(_FORMAT, recipe, *version_of(draft).stamp)
+            record = _Record(_FORMAT, recipe, *stamp_of(draft))
             records.write(b"\n" + msgspec.json.encode(record))
             if found is not None and (draft.is_dir() or place.is_dir()):
                 _swap(draft, place)
@@ -184,7 +184,7 @@ def _private(place: Path, ending: str) -> Path:
 
 def _recipe_of(place: Path) -> str | None:
     try:
-        stamp = version_of(place).stamp
+        stamp = stamp_of(place)
         with open(_private(place, "jsonl"), "rb", opener=_open_own) as file:
             lines = (file.read() or b"").splitlines()
     except (OSError, ValueError):

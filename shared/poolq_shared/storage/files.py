@@ -14,8 +14,8 @@ from typing import BinaryIO, cast
 
 from poolq_shared.errors import NetworkNotRead, OutOfBounds
 from poolq_shared.host.cores import own_cores
-from poolq_shared.storage.interface import Bytes, Names, Range, Tree, Version, changed
-from poolq_shared.storage.locations import is_allowed
+from poolq_shared.storage.interface import Bytes, Names, Range, Stamp, Tree, Version, changed
+from poolq_shared.storage.locations import Location, is_allowed
 from poolq_shared.storage.paths import (
     open_without_waiting,
     real_path,
@@ -26,6 +26,7 @@ from poolq_shared.storage.paths import (
 
 # How long a named pipe may take to get a writer.
 _PIPE_SECONDS = 2
+_CLUTTER = (".DS_Store", "._", "Thumbs.db", "desktop.ini", ".directory")
 
 
 class MappableFile(io.FileIO):
@@ -94,11 +95,31 @@ def _above(folder: Path) -> str:
 def names_matching(pattern: Path) -> list[str]:
     if os.path.lexists(pattern):
         return [str(pattern)]
-    # What exists is taken as it is named, brackets and all.
-    folder = next(filter(os.path.isdir, pattern.parents), Path())
-    above, rest = _above(folder), str(pattern.relative_to(folder))
-    found = glob.iglob(rest, root_dir=folder, recursive=True)  # noqa: PTH207
+    folder, rest = _split(pattern)
+    above = _above(folder)
+    found = glob.iglob(str(rest), root_dir=folder, recursive=True)  # noqa: PTH207
     return [above + name.removesuffix("/") for name in found]
+
+
+def closed_folders(pattern: Location) -> list[Path]:
+    """Those that a pattern would look into and may not, which `glob` passes over in silence."""
+    if not isinstance(pattern, Path) or os.path.lexists(pattern):
+        return []
+    (folder, rest), closed = _split(pattern), set()
+    for at, part in enumerate(rest.parts):
+        rights = os.X_OK if glob.escape(part) == part else os.X_OK | os.R_OK
+        above = os.path.join("", *rest.parts[: at + (part == "**")], "")
+        found = glob.iglob(above, root_dir=folder, recursive=True)  # noqa: PTH207
+        for each in (folder / name for name in ("", *found) if name or not at):
+            if not os.access(each, rights) and each.name != "lost+found":
+                closed.add(each)
+    return sorted(closed)
+
+
+def _split(pattern: Path) -> tuple[Path, Path]:
+    """What exists is taken as it is named, brackets and all."""
+    folder = next(filter(os.path.isdir, pattern.parents), Path())
+    return folder, pattern.relative_to(folder)
 
 
 class FileTree(Tree):
@@ -199,7 +220,13 @@ class FileTree(Tree):
             self._trusted.add(identity)
 
 
-def version_of(path: str | os.PathLike[str]) -> Version:
+def stamp_of(output: Path) -> Stamp:
+    """A file manager that shows a folder leaves notes in it, which are no edit."""
+    return version_of(output, _CLUTTER).stamp
+
+
+def version_of(path: str | os.PathLike[str], but: tuple[str, ...] = ()) -> Version:
+    """Files whose names start as one of `but` do not count."""
     root = os.stat(path)
     if not stat.S_ISDIR(root.st_mode):
         return _version_in(root)
@@ -208,6 +235,8 @@ def version_of(path: str | os.PathLike[str]) -> Version:
     while folders:
         with os.scandir(folders.pop()) as entries:
             for entry in entries:
+                if entry.name.startswith(but):
+                    continue
                 status = entry.stat()
                 touched = max(touched, status.st_ctime_ns)
                 if not stat.S_ISDIR(status.st_mode):

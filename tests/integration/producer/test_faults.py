@@ -16,7 +16,7 @@ import poolq
 from poolq.local_fleet.fleet import find_redis_server
 from poolq_shared.pooling.pooling import Pooling
 from tests.marks import FAULTY, MAX2, SLEEP, assert_max2, marked, plain
-from tests.processes import POOLQ, wait_until
+from tests.processes import POOLQ, POWERLESS, wait_until
 
 DIES_AFTER_SUBMIT = """
 import os, sys, numpy, poolq
@@ -141,10 +141,9 @@ def test_local_finds_the_redis_of_an_environment_that_is_not_activated(tmp_path,
 def test_run_works_from_a_folder_that_its_user_may_not_enter(tmp_path):
     np.save(tmp_path / "x.npy", plain())
     (closed := tmp_path / "closed").mkdir()
-    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
     flags = tmp_path / "x.npy", "-o", tmp_path / "y.npy", "--mode=max", "--kernel=2", "-d", "CPU"
     done = subprocess.run(
-        [*powerless, *POOLQ, "run", *flags],
+        [*POWERLESS, *POOLQ, "run", *flags],
         cwd=closed,
         preexec_fn=lambda: closed.chmod(0),
         capture_output=True,

@@ -12,10 +12,11 @@ from contextlib import suppress
 import numpy as np
 import psutil
 import pytest
+import tifffile
 
 import poolq
 from tests.marks import FAULTY, MAX2, TERMINATED_IN_A_FINALIZER, assert_max2, marked, max2, plain
-from tests.processes import POOLQ, cli, wait_until
+from tests.processes import POOLQ, POWERLESS, cli, wait_until
 
 FLAGS = ("--mode=max", "--kernel=2")
 ASCII = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -115,6 +116,38 @@ def test_a_full_disk_says_so_and_where_the_partial_work_is(tmp_path, suffix):
     assert done.returncode == 1
     assert os.strerror(errno.ENOSPC) in done.stderr
     assert "disk/.poolq holds any partial work" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("closed", "words", "code", "said"),
+    [
+        ("in/b", "in/b", 2, "in/b cannot be read: Permission denied"),
+        ("in/b", "in/b/*.npy", 2, "in/b cannot be read: Permission denied"),
+        ("in/b", "in/*/0.npy --stack", 0, "in/b is left out: Permission denied"),
+        ("in/b", "in/**/*.npy --stack", 0, "in/b is left out: Permission denied"),
+        ("in/b", "in/{c}/{z}.npy --as-volume", 1, "in/b may hold slices, and cannot be read"),
+        (".poolq", "in/a/0.npy", 1, ".poolq, where poolq keeps its records"),
+    ],
+)
+def test_a_folder_that_is_closed_to_the_user_is_named(tmp_path, closed, words, code, said):
+    for name in ("in/a", "in/b", ".poolq"):
+        (tmp_path / name).mkdir(parents=True)
+        np.save(tmp_path / name / "0.npy", plain())
+    (tmp_path / closed).chmod(0)
+    command = [*POWERLESS, *POOLQ, "run", "--direct", *words.split(), "-o", "y.npy", *FLAGS]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    (tmp_path / closed).chmod(0o700)
+    assert (done.returncode, done.stderr.count(said)) == (code, 1), done.stderr
+
+
+def test_a_folder_of_a_vendors_files_is_read_and_one_with_others_says_what_is_left(tmp_path):
+    (tmp_path / "in").mkdir()
+    tifffile.imwrite(tmp_path / "in/a.btf", plain(), bigtiff=True)
+    assert cli("run", "--direct", "in", "-o", "out/", *FLAGS, cwd=tmp_path).stderr == ""
+    assert_max2([np.load(tmp_path / "out/a.btf.npy")], [plain()])
+    np.save(tmp_path / "in/b.npy", plain())
+    done = cli("run", "--direct", "in", "-o", "out/", *FLAGS, cwd=tmp_path)
+    assert "in/a.btf are left out for their ending, 1 in all" in done.stderr
 
 
 def test_a_flag_given_twice_says_which_value_counts(tmp_path):

@@ -34,6 +34,8 @@ def save(folder, names, planes=X):
         lambda z: f"z{z * 2.5:06.1f}.tif",
         lambda z: f"z_{z / 4}um.tif",
         lambda z: f"z{z - 3}.tif",
+        lambda z: f"z{z - 3:+}.tif",
+        lambda z: f"z{z * 0.325:.2f}.tif",
         lambda z: f"s1.{z}.tif",
         lambda z: f"image-{z}.tif",
     ],
@@ -95,6 +97,7 @@ def test_a_changed_or_added_slice_is_redone(tmp_path):
         ("z0 z1 z3", X[0], r"number 2 is missing between \S+z1.tif and \S+z3.tif"),
         ("z0 z2", X[0], "number 1 is missing"),
         ("z10 z20 z40", X[0], "number 30 is missing"),
+        ("z0.00 z0.33 z0.65 z1.30", X[0], r"missing between \S+z0.65.tif and \S+z1.30.tif"),
         ("z0 z1 z2", X[0, 1:], r"z2.tif is uint16 of shape \(29, 40\), but \S+z0.tif"),
         ("z0 z1 z2", X[0].astype("u1"), "z2.tif is uint8"),
         ("z0 z1 z01", X[0], "z01.tif.* the same place"),
@@ -117,6 +120,63 @@ def test_positions_with_fractions_go_in_a_pattern_and_show_their_gap(tmp_path):
     (tmp_path / "z1.25.tif").unlink()
     with pytest.raises(poolq.NotFound, match=r"number 1\.25 is missing"):
         build(tmp_path / "z*.tif", tmp_path / "z.zarr", as_volume=True, levels=1)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name"),
+    [
+        ("z{z}.tif", lambda z: f"z{z - 5}.tif"),
+        ("z_{z}um.tif", lambda z: f"z_{(z - 5) * 2.5:+}um.tif"),
+        ("z{z}.tif", lambda z: f"z{z - 20}.tif"),
+        ("z-{z}.tif", lambda z: f"z-{z}.tif"),
+        ("*{z}.tif", lambda z: f"image-{z}.tif"),
+    ],
+)
+def test_a_pattern_takes_every_slice_with_or_without_a_sign(tmp_path, pattern, name):
+    save(tmp_path, map(name, range(12)))
+    build(tmp_path / pattern, tmp_path / "y.zarr", as_volume=True, levels=1)
+    assert_opens(tmp_path / "y.zarr", pooled(X, [(2, 2, 2)]))
+
+
+def save_ome(folder, fields_of):
+    for z in range(4):
+        fields = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5} | fields_of(z)
+        tifffile.imwrite(folder / f"z{z}.ome.tif", X[z], metadata=fields)
+
+
+@pytest.mark.parametrize("first", [0, 100])
+def test_the_positions_of_slices_give_their_distance_and_its_unit(tmp_path, first):
+    save_ome(tmp_path, lambda z: {"Plane": {"PositionZ": [first + 2 * z], "PositionZUnit": ["µm"]}})
+    build(tmp_path, tmp_path / "y.zarr", as_volume=True, levels=1)
+    finest, _ = assert_opens(tmp_path / "y.zarr", pooled(X[:4], [(1, 2, 2)]))
+    found = finest.scale["z"], finest.translation["z"], finest.axes_units["z"]
+    assert found == (2, first, "micrometer")
+
+
+def test_a_slice_of_another_pixel_size_is_named_unless_the_size_is_given(tmp_path):
+    save_ome(tmp_path, lambda z: {"PhysicalSizeX": 1.0 if z == 2 else 0.5 + z / 1e6})
+    with pytest.raises(poolq.ParameterMismatch, match=r"z2\.ome\.tif has another pixel size"):
+        build(tmp_path, tmp_path / "y.zarr", as_volume=True, levels=1)
+    build(tmp_path, tmp_path / "y.zarr", as_volume=True, levels=1, voxel_size=(1, 1, 1))
+    assert_opens(tmp_path / "y.zarr", pooled(X[:4], [(2, 2, 2)]))
+
+
+@pytest.mark.parametrize(("name", "kept"), [("DAPI", True), ("DAPI {z}", False)])
+def test_a_volume_has_its_slices_name_only_if_they_share_it(tmp_path, name, kept):
+    save_ome(tmp_path, lambda z: {"Channel": {"Name": name.format(z=z)}})
+    build(tmp_path, tmp_path / "y.zarr", as_volume=True, levels=1)
+    assert ("DAPI" in (tmp_path / "y.zarr/zarr.json").read_text()) == kept
+
+
+def test_a_file_managers_notes_are_no_edit_of_the_output(tmp_path):
+    save(tmp_path / "in", [f"{z}.tif" for z in range(4)])
+    build(tmp_path / "in", out := tmp_path / "y.zarr", as_volume=True, levels=1)
+    for name in (".DS_Store", "0/._zarr.json", "0/c/Thumbs.db"):
+        (out / name).write_text("notes")
+    assert "up to date" in build(tmp_path / "in", out, as_volume=True, levels=1).message
+    (out / "0/other").write_text("an edit")
+    with pytest.raises(poolq.GeneralError, match="not as poolq wrote it"):
+        build(tmp_path / "in", out, as_volume=True, levels=1)
 
 
 def test_words_name_the_channels_and_a_folder_may_have_brackets(tmp_path):
