@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -27,11 +27,8 @@ class Link:
         if self.session.is_closing:
             raise closed()
 
-    def submitting(
-        self, call: Callable[..., T], *arguments: Any, threads: Executor | None = None
-    ) -> "asyncio.Future[T]":
-        started = (threads or self._threads).submit(call, *arguments)
-        return self._follow(asyncio.wrap_future(started))
+    def submitting(self, call: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
+        return self._follow(asyncio.wrap_future(self._threads.submit(call, *arguments)))
 
     def on_the_side(self, call: Callable[..., object], *arguments: Any) -> None:
         """Nobody waits for it but `close`, and nobody hears if it fails."""

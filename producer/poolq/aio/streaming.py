@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import threading
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -11,8 +12,9 @@ from collections.abc import (
     Iterator,
     Sized,
 )
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from queue import SimpleQueue
 from typing import Any
 
 from poolq.aio.link import Link
@@ -26,12 +28,35 @@ _TAKE_AT_ONCE = 256
 _END = object()
 
 
+class _OwnThread:
+    """For inputs that may wait for ever. An executor's thread would then hold up the exit."""
+
+    def __init__(self) -> None:
+        self._calls = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
+        threading.Thread(target=self._serve, name="poolq-stream", daemon=True).start()
+
+    def run(self, call: Callable[[], Any]) -> "asyncio.Future[Any]":
+        self._calls.put((call, future := Future[Any]()))
+        return asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        for call, future in iter(self._calls.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except BaseException as error:
+                    future.set_exception(error)
+
+
 class Streaming:
     def __init__(self, link: Link, stream: Stream, jobs_of: JobsOf) -> None:
         self._link, self._stream, self._jobs_of = link, stream, jobs_of
         self._sent, self._taken = asyncio.Event(), asyncio.Event()
         self._adding: asyncio.Future[Any] | None = None
-        self._own_thread: ThreadPoolExecutor | None = None
+        self._is_dropped = self._awaits_input = False
 
     async def outcomes(
         self, inputs: Iterable[Any] | AsyncIterable[Any]
@@ -55,6 +80,9 @@ class Streaming:
             feeding.result()
         except BaseException:  # The reader has gone, or the inputs have failed.
             feeding.cancel()
+            self._is_dropped = True
+            if self._adding and self._awaits_input:  # It will add nothing more.
+                self._adding.cancel()
             await asyncio.gather(feeding, *filter(None, [self._adding]), return_exceptions=True)
             await in_thread(stream.drop)
             raise
@@ -71,10 +99,11 @@ class Streaming:
     async def _feed(self, inputs: Iterable[Any] | AsyncIterable[Any]) -> None:
         if isinstance(inputs, AsyncIterable):
             await self._feed_as_they_come(aiter(inputs))
-        else:
-            if not isinstance(inputs, Sized):  # It may wait for data, which must hold up no submit.
-                self._own_thread = ThreadPoolExecutor(1, thread_name_prefix="poolq-stream")
+        elif isinstance(inputs, Sized):
             await self._add_all(inputs)
+        else:  # It may wait for data, which must hold up no submit.
+            with closing(_OwnThread()) as thread:
+                await self._add_all(inputs, thread)
         await self._step(self._stream.finish)
 
     async def _feed_as_they_come(self, inputs: AsyncIterator[Any]) -> None:
@@ -97,22 +126,32 @@ class Streaming:
                 coming.cancel()
             await self._add_all([x])
 
-    async def _add_all(self, inputs: Iterable[Any]) -> None:
+    async def _add_all(self, inputs: Iterable[Any], thread: _OwnThread | None = None) -> None:
         def jobs() -> Iterator[Arguments]:
             yield from self._jobs_of(inputs)
 
+        def send_one_pack() -> bool:
+            while True:
+                self._awaits_input = True
+                job = None if self._is_dropped else next(rest, None)
+                self._awaits_input = False
+                if job is None or self._is_dropped:
+                    return False
+                if self._stream.add(job):
+                    return True
+
         rest = jobs()
-        while await self._step(lambda: any(map(self._stream.add, rest))):
+        while await self._step(send_one_pack, thread):
             pass
 
-    async def _step(self, call: Callable[[], Any]) -> Any:
+    async def _step(self, call: Callable[[], Any], thread: _OwnThread | None = None) -> Any:
         """Runs it once the reader has caught up. What has begun is never left half done."""
         while self._stream.is_full:
             self._taken.clear()
             await self._taken.wait()
             self._stream.resume()
         self._link.require_open()
-        self._adding = self._link.submitting(call, threads=self._own_thread)
+        self._adding = thread.run(call) if thread else self._link.submitting(call)
         answer = await asyncio.shield(self._adding)
         self._sent.set()
         return answer

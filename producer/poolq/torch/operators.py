@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, cast
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from poolq.torch.gradients import gradient_of
@@ -46,6 +47,8 @@ def _pooling_of(text: str) -> Pooling:
 
 def apply(x: torch.Tensor, pooling: Any, mask: torch.Tensor | None) -> torch.Tensor:
     """PyTorch's dispatch outlasts most GPU kernels, so a call that nothing watches skips it."""
+    if unpack_dual(x).tangent is not None:  # PyTorch would take its derivative for zero.
+        raise Unsupported("poolq.torch has no forward-mode derivative; use backward")
     if torch.compiler.is_compiling() or type(pooling) is not Pooling or _is_watched(x, mask):
         return cast(torch.Tensor, pool_op(x, text_of(pooling), mask))
     return cast(torch.Tensor, pool_tensors(x, _checked(pooling), mask))

@@ -24,8 +24,16 @@ _LENGTH_OF_NO_ROWS = 2**16
 
 def source_of_column(name: str, kind: Any, parts: Parts) -> Source:
     """It holds one part at a time. Lists come with their lengths."""
-    counts, read_part = parts[0], functools.lru_cache(maxsize=1)(parts[1])
-    sizes: list[int] = []
+    counts, read_part = parts
+    if isinstance(kind, pa.FixedShapeTensorType):
+        if kind.permutation and kind.permutation != sorted(kind.permutation):
+            raise Unsupported(
+                f"the tensors of the column {name!r} are permuted; save them in C order"
+            )
+        kind, read_part = _nested(pa.nulls(0, kind)).type, lambda n: _nested(parts[1](n))
+    if pa.types.is_null(kind) and not sum(counts):  # pandas takes types from values.
+        kind, counts = pa.list_(pa.list_(pa.uint8())), []
+    read_part, sizes = functools.lru_cache(maxsize=1)(read_part), list[int]()
     while (kind := _plain(kind)).num_fields == 1 and not pa.types.is_struct(kind):
         sizes.append(getattr(kind, "list_size", -1))
         kind = kind.value_type
@@ -37,7 +45,7 @@ def source_of_column(name: str, kind: Any, parts: Parts) -> Source:
     def read(box: Box) -> Array:
         (start, stop), *rest = box
         pieces = [
-            _padded(read_part(n)[max(start - first, 0) : stop - first], sizes, dtype, rest)
+            _padded(name, read_part(n)[max(start - first, 0) : stop - first], sizes, dtype, rest)
             for n, (first, end) in enumerate(itertools.pairwise(firsts))
             if first < stop and start < end
         ]
@@ -47,6 +55,28 @@ def source_of_column(name: str, kind: Any, parts: Parts) -> Source:
 
     metadata = Metadata("NWC") if len(sizes) == 2 else NO_METADATA
     return Source((firsts[-1], *sizes), dtype, read, metadata, lengths=lengths)
+
+
+def source_of_index(schema: Any, key: str | None, rows: int) -> Source | None:
+    """pandas saves an index of evenly spaced numbers as a note, and not as a column."""
+    notes = schema.pandas_metadata if key and key not in schema.names else None
+    for index in (notes or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] == key:
+            numbers = range(index["start"], index["stop"], index["step"])
+            if len(numbers) == rows:
+                column = pa.array(numbers, pa.int64())
+                return source_of_column(str(key), column.type, ([rows], [column].__getitem__))
+    return None
+
+
+def _nested(tensors: Any) -> Any:
+    """Arrow's own tensors, whose values lie flat, as lists of lists."""
+    tensors = tensors.combine_chunks() if isinstance(tensors, pa.ChunkedArray) else tensors
+    (outer, *inner), values = tensors.type.shape, tensors.storage.flatten()
+    for size in reversed(inner):
+        values = pa.FixedSizeListArray.from_arrays(values, size)
+    ends = np.cumsum(tensors.is_valid().to_numpy(zero_copy_only=False)) * outer
+    return pa.LargeListArray.from_arrays(np.append(0, ends), values)
 
 
 def _measured(name: str, stated: Sequence[int], parts: Iterable[Any]) -> tuple[list[int], Array]:
@@ -73,9 +103,13 @@ def _measured(name: str, stated: Sequence[int], parts: Iterable[Any]) -> tuple[l
 
 
 def _plain(kind: Any) -> Any:
-    """Without an extension, such as Hugging Face's Array2D, or a dictionary."""
+    """Without an extension, such as Hugging Face's Array2D, or a dictionary. Dates are text."""
     kind = getattr(kind, "storage_type", kind)
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    if pa.types.is_decimal(kind):
+        return pa.float64() if kind.scale else pa.int64()
+    is_text = pa.types.is_string_view(kind) or pa.types.is_date(kind) or pa.types.is_timestamp(kind)
+    return pa.large_string() if is_text else kind
 
 
 def _dtype_of(name: str, kind: Any) -> DType:
@@ -95,15 +129,17 @@ def _unnested(column: Any, depth: int) -> tuple[list[Array], Any]:
         column = pc.list_flatten(column)
     if column.type == pa.uuid():
         column = pa.array([each and str(each) for each in column.to_pylist()], pa.string())
+    if pa.types.is_dictionary(column.type):  # Arrow cannot decode one of string views.
+        column = column.cast(pa.dictionary(column.type.index_type, _plain(column.type)))
     return levels, column.cast(_plain(column.type))
 
 
 def _padded(
-    column: Any, sizes: Sequence[int], dtype: DType, box: Sequence[tuple[int, int]]
+    name: str, column: Any, sizes: Sequence[int], dtype: DType, box: Sequence[tuple[int, int]]
 ) -> Array:
     levels, values = _unnested(column, len(sizes))
     if values.null_count and dtype.kind != "f":
-        raise ParameterMismatch(f"a column of {values.type} has blanks; fill them")
+        raise ParameterMismatch(f"the column {name!r} has blanks; fill them")
     flat: Array = values.to_numpy(zero_copy_only=False)
     if not sizes:
         return flat

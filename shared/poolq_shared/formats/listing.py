@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from poolq_shared.storage.files import closed_folders, names_in, names_matching
 from poolq_shared.storage.locations import WEB_SCHEMES, Location, Url
 
 Name = str | Url
+# What Hugging Face's `map` and `filter` leave beside a saved dataset.
+_MAPPED_COPY = re.compile(r"(?<![^/])cache-[0-9a-f]{16}(_[0-9]+_of_[0-9]+)?\.arrow\Z")
 
 
 def expand(
@@ -39,6 +42,8 @@ def expand(
                 warnings.warn(f"{folder} is left out: Permission denied", stacklevel=1)
         if not found:
             advice = "; in a pattern, write [[] for a bracket" * ("[" in str(place))
+            if _is_folder_of_inputs(place):
+                advice = f"; for its subfolders, give a pattern such as '{place}/**/*.parquet'"
             raise NotFound(f"{place} holds or matches no file that poolq reads{advice}")
         if len(found) > 1 and (left_out := but(found)):
             found = [name for name in found if name not in left_out]
@@ -63,7 +68,8 @@ def _inputs_among(children: Sequence[Location | str]) -> list[Location | str]:
     shown = [each for each in children if str(each).rpartition("/")[2][0] != "."]
     known = list(filter(catalog.is_known, shown))
     others = list(filter(catalog.is_vendors, shown)) if len(known) < len(shown) else []
-    found = [each for each in known if not catalog.is_table(each)] or known
+    found = [each for each in known if not catalog.is_table(each)]
+    found = found or [each for each in known if not _MAPPED_COPY.search(str(each))]
     if found and others:
         warnings.warn(
             f"files such as {min(others)} are left out for their ending, {len(others):,} in all; "

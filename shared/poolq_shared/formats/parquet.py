@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DType
 from poolq_shared.errors import Unsupported
-from poolq_shared.formats.columns import source_of_column
+from poolq_shared.formats.columns import source_of_column, source_of_index
 from poolq_shared.formats.interface import ReadOptions, Source, choose_key
 from poolq_shared.formats.metadata import Metadata
 
@@ -23,6 +23,8 @@ _WHOLE = re.compile("0|-?[1-9][0-9]{0,17}")
 
 def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     table = pq.ParquetFile(file)
+    if index := source_of_index(table.schema_arrow, options.key, table.metadata.num_rows):
+        return index
     name = choose_key(options.key, table.schema_arrow.names)
     counts = [table.metadata.row_group(n).num_rows for n in range(table.num_row_groups)]
     return source_of_column(

@@ -105,7 +105,7 @@ def _check_steps(numbered: dict[Any, Location]) -> None:
     numbers = sorted(numbered)
     steps = [after - before for before, after in itertools.pairwise(numbers)]
     usual = min(steps) if len(steps) > 1 else 1
-    last_digit = min(Decimal((0, (1,), Decimal(each).as_tuple().exponent)) for each in numbers)
+    last_digit = Decimal(10) ** min(int(Decimal(each).as_tuple().exponent) for each in numbers)
     rounding = last_digit if usual > 2 * last_digit else 0
     for before, step in zip(numbers, steps, strict=False):
         if not usual <= step <= usual + rounding:

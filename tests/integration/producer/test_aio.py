@@ -6,6 +6,8 @@ import functools
 import gc
 import itertools
 import os
+import subprocess
+import sys
 import threading
 import weakref
 from contextlib import aclosing
@@ -412,3 +414,27 @@ async def test_fetching_a_batch_in_an_outage_keeps_to_its_timeout(served, monkey
             assert not any(task.done() for task in waiting)
             lost._link.session.server.ended = "the test is over"
         await asyncio.gather(*waiting, return_exceptions=True)
+
+
+def test_a_stream_whose_inputs_wait_for_ever_times_out_and_lets_its_process_end(served):
+    program = """
+import asyncio, sys, threading, numpy, poolq.aio
+
+def inputs():
+    yield numpy.arange(4)
+    threading.Event().wait()
+
+async def main():
+    async with poolq.aio.connect(sys.argv[1]) as client, asyncio.timeout(None) as limit:
+        async for outcome in client.stream(inputs(), poolq.Pooling("max", 2)):
+            print(outcome.output)
+            limit.reschedule(asyncio.get_running_loop().time() + 0.1)
+
+try:
+    asyncio.run(main())
+except TimeoutError:
+    print("timed out")
+"""
+    command = [sys.executable, "-c", program, served.url]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("[1 3]\ntimed out\n", "")

@@ -2,6 +2,8 @@
 
 import json
 import uuid
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -24,6 +26,10 @@ def save(name="in.parquet", **columns):
     pq.write_table(pa.table(columns), name)
 
 
+def tensors(values):
+    return pa.FixedShapeTensorArray.from_numpy_ndarray(np.array(values, np.float32))
+
+
 def rows():
     table, vectors = table_at("t.parquet")
     return dict(zip(table["id"], vectors.tolist(), strict=True))
@@ -42,6 +48,14 @@ def rows():
             {"s": [[[0, 2]], [[0, 1], [1, 3]]], "id": [["x"], ["y", "z"]]},
             "--regions-key s",
             {"x": [1.5], "y": [10], "z": [25]},
+        ),
+        ({"h": tensors([[[1, 2], [3, 4], [5, 9]], [[0, 0]] * 3])}, "", {"a": [3, 5], "b": [0, 0]}),
+        ({"id": [Decimal(7), Decimal(2**60)]}, "", {7: [2.5], 2**60: [20]}),
+        ({"h": [[[Decimal("0.5")], [Decimal("1.5")]]] * 2}, "", {"a": [1], "b": [1]}),
+        (
+            {"id": [date(2024, 1, 2), date(2024, 3, 4)]},
+            "",
+            {"2024-01-02": [2.5], "2024-03-04": [20]},
         ),
         ({}, "--output-size 2", {"a": [1.5, 3.5], "b": [15, 25]}),
         (
@@ -68,6 +82,7 @@ def test_each_row_is_pooled_by_itself(run, columns, flags, expected):
         ({"h": [[2.0, 2.0], [1.0] * 4]}, "--layout WC", "from 2 to 4 elements"),
         ({"h": [[each] for each in TOKENS]}, "", "drop any batch axis"),
         ({"h": pa.array([[], []], pa.list_(pa.list_(pa.float32())))}, "", "has a vector"),
+        ({"id": ["a", None]}, "--id-key id", "the column 'id' has blanks"),
         ({"s": [[0, 4], [0, 4]]}, "--regions-key s", "region [0, 4] leaves row 1, of 3"),
         (
             {"s": [[[0, 1], [1, 2]], [[0, 1]]], "id": [["a"], ["b", "c"]]},
@@ -80,6 +95,42 @@ def test_rows_that_would_be_misread_are_refused(run, capsys, columns, flags, wor
     save(**{"h": TOKENS, **columns})
     assert run(f"in.parquet {MEANS} {flags}") == 1
     assert words in capsys.readouterr().err
+
+
+def test_a_missing_tensor_shifts_no_id(run):
+    whole = tensors([[[1], [3]], [[5], [7]]])
+    with pa.ipc.new_file(
+        "in.arrow", (table := pa.table({"h": whole.take([None, 1, 0])})).schema
+    ) as file:
+        file.write(table)
+    assert run(f"in.arrow {MEANS}") == 0
+    np.testing.assert_array_equal(table_at("t.parquet")[1], [[np.nan], [6], [2]])
+
+
+def test_ids_may_be_the_categories_that_polars_saves(run):
+    ids = pa.DictionaryArray.from_arrays([1, 0], pa.array(["b", "a"], pa.string_view()))
+    with pa.ipc.new_file("in.arrow", (table := pa.table({"h": TOKENS, "id": ids})).schema) as file:
+        file.write(table)
+    assert run(f"in.arrow {MEANS} --id-key id") == 0
+    assert rows() == {"a": [2.5], "b": [20]}
+
+
+def test_ids_may_be_an_index_that_pandas_saves_as_a_range(run):
+    pandas = pytest.importorskip("pandas")
+    pandas.DataFrame({"h": TOKENS}, pandas.RangeIndex(10, 14, 2, name="id")).to_parquet(
+        "in.parquet"
+    )
+    assert run(f"in.parquet {MEANS} --id-key id") == 0
+    assert rows() == {10: [2.5], 12: [20]}
+
+
+def test_a_saved_dataset_gives_each_row_once_after_it_was_mapped(run):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"h": TOKENS, "id": ["a", "b"]}).save_to_disk("saved")
+    datasets.load_from_disk("saved").map(lambda row: {"n": 1})
+    assert len(list(Path("saved").glob("*.arrow"))) == 2
+    assert run(f"saved {MEANS} --id-key id") == 0
+    assert list(table_at("t.parquet")[0]["id"]) == ["a", "b"]
 
 
 def test_a_stack_of_batches_with_ids_is_told_of_concat(run, capsys):
@@ -105,6 +156,14 @@ def test_a_shard_with_no_rows_takes_any_window(run, flags):
     pq.write_table(whole, "1.in.parquet")
     assert run(f"*.in.parquet {MEANS.replace('--output-size 1', flags)} --id-key id") == 0
     assert rows() == {"a": [2], "b": [20]}
+
+
+@pytest.mark.parametrize("empty", "02")
+def test_a_shard_with_no_rows_needs_no_types(run, empty):
+    save(f"{empty}.in.parquet", **dict.fromkeys(("h", "m", "id"), pa.nulls(0)))
+    save("1.in.parquet", h=TOKENS, m=[[1, 1, 0, 0], [1, 1, 1]], id=["a", "b"])
+    assert run(f"*.in.parquet {MEANS} --mask-key m --id-key id --normalize l2") == 0
+    assert rows() == {"a": [1], "b": [1]}
 
 
 @pytest.mark.parametrize("empty", "02")

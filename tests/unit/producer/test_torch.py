@@ -157,6 +157,13 @@ def test_without_autograd_it_gives_the_same(device, dtype, kind):
     torch.testing.assert_close(mapped[0], poolq_torch.pool(x, MEAN))
 
 
+@pytest.mark.parametrize("derive", ["jvp", "jacfwd"])
+def test_a_forward_mode_derivative_is_refused_and_not_zero(derive):
+    x, layer = torch.ones(1, 3, 2), poolq_torch.Pool(MEAN)
+    with pytest.raises(poolq.Unsupported, match="forward-mode"):
+        torch.func.jvp(layer, (x,), (x,)) if derive == "jvp" else torch.func.jacfwd(layer)(x)
+
+
 def test_an_array_is_refused():
     with pytest.raises(poolq.ParameterMismatch, match=r"poolq\.pool"):
         poolq_torch.pool([1, 2], MEAN)
