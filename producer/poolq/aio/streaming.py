@@ -25,6 +25,8 @@ from poolq_shared.jobs.arguments import Arguments
 
 JobsOf = Callable[[Iterable[Any]], Iterable[Arguments]]
 _TAKE_AT_ONCE = 256
+# For an input that is under way when the reader leaves. Its generator is busy until then.
+_INPUT_SECONDS = 5
 _END = object()
 
 
@@ -82,6 +84,7 @@ class Streaming:
             feeding.cancel()
             self._is_dropped = True
             if self._adding and self._awaits_input:  # It will add nothing more.
+                await asyncio.wait([self._adding], timeout=_INPUT_SECONDS)
                 self._adding.cancel()
             await asyncio.gather(feeding, *filter(None, [self._adding]), return_exceptions=True)
             await in_thread(stream.drop)

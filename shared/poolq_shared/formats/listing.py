@@ -43,7 +43,7 @@ def expand(
         if not found:
             advice = "; in a pattern, write [[] for a bracket" * ("[" in str(place))
             if _is_folder_of_inputs(place):
-                advice = f"; for its subfolders, give a pattern such as '{place}/**/*.parquet'"
+                advice = f"; for any in subfolders, give a pattern, such as '{place}/*/*'"
             raise NotFound(f"{place} holds or matches no file that poolq reads{advice}")
         if len(found) > 1 and (left_out := but(found)):
             found = [name for name in found if name not in left_out]

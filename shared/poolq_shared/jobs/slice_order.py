@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from poolq_shared.errors import NetworkNotRead, NotFound, ParameterMismatch, PoolqError
@@ -115,33 +116,37 @@ def _check_steps(numbered: dict[Any, Location]) -> None:
             )
 
 
-def _field(letter: str, before: str, at: int) -> str:
+def _rule_of(pattern: str) -> re.Pattern[str]:
     """A channel may have a name, such as DAPI. Next to a wildcard, a hyphen is no minus."""
-    if letter == "C":
-        return "(?P<C>[^/]+?)"
-    if before.endswith("*") or (at and not before):
-        return f"(?<![0-9])(?P<{letter}>{_POSITION})" if before else f"(?P<{letter}>{_POSITION})"
-    return f"(?P<{letter}>[-+]?{_POSITION})"
+    texts, rule = AXIS_FIELD.split(pattern), ""
+    for before, letter in zip(texts[::2], [*map(str.upper, texts[1::2]), ""], strict=True):
+        sign = "" if before.endswith("*") or (rule and not before) else "[-+]?"
+        rule += re.escape(before).replace(r"\*", "[^/]*").replace(r"\?", "[^/]")
+        if f"(?P<{letter}>" in rule:
+            rule += f"(?P={letter})"
+        elif letter == "C":
+            rule += "(?P<C>[^/]+?)"
+        elif letter:  # A wildcard leaves it all its digits.
+            rule += f"{'?' * before.endswith('*')}(?P<{letter}>{sign}{_POSITION})"
+    return re.compile(rule)
 
 
 def _by_pattern(pattern: Location) -> Order:
-    texts = AXIS_FIELD.split(str(pattern))
+    texts, rule = AXIS_FIELD.split(str(pattern)), _rule_of(str(pattern))
     letters = [letter.upper() for letter in texts[1::2]]
-    fields = [
-        f"(?P={letter})" if letter in letters[:at] else _field(letter, texts[2 * at], at)
-        for at, letter in enumerate(letters)
-    ]
-    plain = [re.escape(text).replace(r"\*", "[^/]*").replace(r"\?", "[^/]") for text in texts[::2]]
-    rule = re.compile("".join(itertools.chain(*zip(plain, [*fields, ""], strict=True))))
     wide = re.sub(r"\*+", "*", "*".join(text.replace("[", glob.escape("[")) for text in texts[::2]))
     axes, found = sorted(set(letters), key="TCZ".index), dict[tuple[Any, ...], Location]()
     anything = locate(wide, anonymous=getattr(pattern, "anonymous", False))
     for folder in closed_folders(anything):
-        raise NetworkNotRead(f"{folder} may hold slices, and cannot be read: Permission denied")
+        above = Path(*Path(str(pattern)).parts[: len(folder.parts)])
+        if _rule_of(str(above)).fullmatch(str(folder)):
+            raise NetworkNotRead(f"{folder} may hold slices, and cannot be read: Permission denied")
     for place in sorted(store_of(pattern).glob(anything)):
         if match := rule.fullmatch(str(place)):
             key = tuple(
-                Decimal(match[axis]) if _SIGNED.fullmatch(match[axis]) else match[axis]
+                Decimal(match[axis])
+                if axis != "C" or _DECIMALS.fullmatch(match[axis])
+                else match[axis]
                 for axis in axes
             )
             if found.setdefault(key, place) != place:

@@ -107,7 +107,7 @@ def closed_folders(pattern: Location) -> list[Path]:
         return []
     (folder, rest), closed = _split(pattern), set()
     for at, part in enumerate(rest.parts):
-        rights = os.X_OK if glob.escape(part) == part else os.X_OK | os.R_OK
+        rights = os.X_OK if glob.escape(part) == part else os.R_OK
         above = os.path.join("", *rest.parts[: at + (part == "**")], "")
         found = glob.iglob(above, root_dir=folder, recursive=True)  # noqa: PTH207
         for each in (folder / name for name in ("", *found) if name or not at):

@@ -9,8 +9,9 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import weakref
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 import numpy as np
 import pytest
@@ -414,6 +415,20 @@ async def test_fetching_a_batch_in_an_outage_keeps_to_its_timeout(served, monkey
             assert not any(task.done() for task in waiting)
             lost._link.session.server.ended = "the test is over"
         await asyncio.gather(*waiting, return_exceptions=True)
+
+
+@in_a_loop
+async def test_a_generator_may_be_closed_once_its_stream_is_left(served):
+    def slow():
+        while True:
+            time.sleep(0.1)
+            yield plain()
+
+    async with poolq.aio.connect(served.url) as client:
+        with closing(slow()) as inputs:
+            async with aclosing(client.stream(inputs, MAX2)) as outcomes:
+                assert_max2([(await anext(outcomes)).output], [plain()])
+            assert not inputs.gi_running
 
 
 def test_a_stream_whose_inputs_wait_for_ever_times_out_and_lets_its_process_end(served):

@@ -126,6 +126,7 @@ def test_a_full_disk_says_so_and_where_the_partial_work_is(tmp_path, suffix):
         ("in/b", "in/*/0.npy --stack", 0, "in/b is left out: Permission denied"),
         ("in/b", "in/**/*.npy --stack", 0, "in/b is left out: Permission denied"),
         ("in/b", "in/{c}/{z}.npy --as-volume", 1, "in/b may hold slices, and cannot be read"),
+        ("in/b", "in/{t}/{z}.npy --as-volume", 1, "matches no file"),
         (".poolq", "in/a/0.npy", 1, ".poolq, where poolq keeps its records"),
     ],
 )

@@ -129,6 +129,7 @@ def test_positions_with_fractions_go_in_a_pattern_and_show_their_gap(tmp_path):
         ("z_{z}um.tif", lambda z: f"z_{(z - 5) * 2.5:+}um.tif"),
         ("z{z}.tif", lambda z: f"z{z - 20}.tif"),
         ("z-{z}.tif", lambda z: f"z-{z}.tif"),
+        ("scan1*{z}.tif", lambda z: f"scan1{z:03}.tif"),
         ("*{z}.tif", lambda z: f"image-{z}.tif"),
     ],
 )
@@ -136,6 +137,12 @@ def test_a_pattern_takes_every_slice_with_or_without_a_sign(tmp_path, pattern, n
     save(tmp_path, map(name, range(12)))
     build(tmp_path / pattern, tmp_path / "y.zarr", as_volume=True, levels=1)
     assert_opens(tmp_path / "y.zarr", pooled(X, [(2, 2, 2)]))
+
+
+def test_a_hyphen_before_a_channel_is_no_minus(tmp_path):
+    save(tmp_path, [f"img-{c}_z{z}.tif" for c in (405, 488) for z in range(6)])
+    build(tmp_path / "img{c}_z{z}.tif", tmp_path / "y.zarr", as_volume=True, levels=1)
+    assert_opens(tmp_path / "y.zarr", pooled(X.reshape(2, 6, 30, 40), [(2, 2, 2)]))
 
 
 def save_ome(folder, fields_of):
