@@ -51,7 +51,9 @@ def run_direct(
                 outcome = Outcome(index, StatusCode.OK, message, job.target.output, profile=profile)
                 targets.append(job.target)
             except PoolqError as error:
-                outcome = Outcome(index, error.status, naming(error, arguments.x).message)
+                outcome = Outcome(
+                    index, error.status, naming(error, arguments.x, arguments.matched_key).message
+                )
             outcomes.append(outcome)
             advance(index + 1, "")
     if stack and rows and targets:

@@ -194,10 +194,12 @@ def error_for(status: StatusCode, message: str) -> PoolqError:
     return _BY_STATUS[status](message)
 
 
-def naming(error: PoolqError, path: object) -> PoolqError:
-    """The error, with the name of the file that it is about."""
+def naming(error: PoolqError, path: object, key: str | None = None) -> PoolqError:
+    """The error, with the name of the file that it is about. `key` is one match of a pattern."""
     name = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
-    return error if name in error.message else type(error)(f"{name}: {error.message}")
+    message = error.message if name in error.message else f"{name}: {error.message}"
+    message = f"{key} in {message}" if key and message.startswith(f"{name}: ") else message
+    return error if message == error.message else type(error)(message)
 
 
 def invalid(field: str, value: object, valid: str) -> ParameterMismatch:

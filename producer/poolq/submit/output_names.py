@@ -104,8 +104,8 @@ def name_for(index: int, arguments: Arguments) -> str:
         name = (x if isinstance(x, Path) else path_of(x) or Path(f"{index}.npy")).name
     suffix = formats.suffix_of(name) if formats.is_known(name) else ""
     stem = name[: len(name) - len(suffix)]
-    if arguments.key and arguments.name is arguments.key:  # It is one match of a pattern.
-        stem = f"{stem}.{arguments.key.replace('/', '.')}"
+    if key := arguments.matched_key:
+        stem = f"{stem}.{key.replace('/', '.')}"
     if arguments.levels:
         return f"{stem}.ome.zarr"
     if arguments.options.as_volume and not pooling.save_index:

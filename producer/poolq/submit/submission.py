@@ -173,7 +173,8 @@ class Submission:
     def add_refused(self, arguments: Arguments, error: PoolqError) -> None:
         index, out = self._packer.total, arguments.out
         target = target_of(arguments, row=arguments.row) if out or arguments.row else None
-        result = failure(index, naming(error, arguments.x) if name_of(arguments.x) else error)
+        error = naming(error, arguments.x, arguments.matched_key) if name_of(arguments.x) else error
+        result = failure(index, error)
         spec, config = payload.spec_of(index, arguments, target), arguments.config or self._config
         kept = self._keep_for_retry(spec, arguments)
         self._packer.append(spec, arguments.pooling, config, kept, settled=result)

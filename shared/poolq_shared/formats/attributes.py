@@ -1,6 +1,8 @@
 """The conventions of formats that keep attributes beside an array: HDF5, Zarr and safetensors."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +56,7 @@ def described(
     }
     source, metadata = missing.with_marker(source, own, fill), source.metadata
     own.pop(missing.FILL, None)
+    dimensions = dimensions or _tagged(attributes, len(source.shape))
     scales, uneven = _scales_of(dimensions, is_noted=noted is not None)
     metadata = replace(
         source.metadata,
@@ -81,6 +84,14 @@ def even_step(values: Array) -> float | None:
     rounding = 2 * float(np.spacing(np.abs(values).max())) if values.dtype.kind == "f" else 0
     error = np.abs(exact - exact[0] - step * np.arange(len(exact))).max()
     return step if step and error <= abs(step) / 100 + rounding else None
+
+
+def _tagged(attributes: Json, rank: int) -> list[Dimension]:
+    """The names that ilastik gives the axes."""
+    with suppress(LookupError, TypeError, ValueError):
+        axes = json.loads(attributes["axistags"])["axes"]
+        return [Dimension(str(axis["key"])) for axis in axes] if len(axes) == rank else []
+    return []
 
 
 def _scales_of(

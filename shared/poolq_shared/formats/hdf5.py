@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from posixpath import dirname
 from typing import Any, BinaryIO
 
 import h5py
@@ -35,7 +36,7 @@ def open_source(file: BinaryIO, options: ReadOptions) -> Source:
     options.on_close(root.close)
     dataset = _follow(root, options.key) if options.key else None
     if not isinstance(dataset, h5py.Dataset):
-        dataset = root[choose_key(options.key, _names(root, every=options.key is not None))]
+        dataset = root[choose_key(options.key, _every_name(root) if options.key else _names(root))]
     return hdf5_attributes.described(_as_stored(file, dataset), dataset)
 
 
@@ -124,14 +125,36 @@ def _follow(root: Any, key: str) -> Any:
     return item
 
 
-def _names(root: Any, *, every: bool) -> list[str]:
-    """Unless `every` one is wanted, the coordinates and scalars beside one array are left out."""
+def _datasets(group: Any) -> dict[str, Any]:
+    """Each under one name. This follows no link, so no other file is opened."""
     found: dict[str, Any] = {}
-    # This follows no link, so no other file is opened.
-    root.visititems(
+    group.visititems(
         lambda name, item: found.update({name: item}) if isinstance(item, h5py.Dataset) else None
     )
-    if every or len(found) < 2:
+    return found
+
+
+def _every_name(root: Any) -> list[str]:
+    """With those that links give. One that leads to another file is refused when it is opened."""
+    links, names = list[str](), list[str]()
+    root.visit_links(links.append)
+    entered = set(map(dirname, links))
+    for link in links:
+        try:
+            item = _follow(root, link)
+        except Unsupported:
+            names.append(link)
+            continue
+        if isinstance(item, h5py.Dataset):
+            names.append(link)
+        elif isinstance(item, h5py.Group) and link not in entered:
+            names += (f"{link}/{name}" for name in _datasets(item))
+    return names
+
+
+def _names(root: Any) -> list[str]:
+    """The coordinates and scalars beside one array are left out."""
+    if len(found := _datasets(root)) < 2:
         return list(found)
     bounds = [item.attrs.get("bounds") for item in found.values() if item.is_scale]
     arrays = [

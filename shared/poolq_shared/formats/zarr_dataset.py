@@ -113,9 +113,8 @@ def _image(
         if source.stored
         else Chunking(array.shards or array.chunks)
     )
-    is_label = "image-label" in groups[group].ome or "labels" in join(root, dirname(group)).split(
-        "/"
-    )
+    above = join(str(folder.root).partition(".zarr/")[2], root, dirname(group))
+    is_label = "image-label" in groups[group].ome or "labels" in above.split("/")
     return DatasetImage(
         group, entry, list(levels), source, chunking, dict(cast(Any, array.attrs)), is_label
     )

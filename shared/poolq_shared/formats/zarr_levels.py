@@ -169,7 +169,7 @@ def listing_documents(
         each for group in changes for each in ["", *itertools.accumulate(group.split("/"), join)]
     }
     copies = threads.gather(
-        lambda group: _consolidated(folder, group, news, gone), [*above], folder.threads
+        lambda group: _consolidated(folder, group, news, gone, changes), [*above], folder.threads
     )
     documents |= {key: text for each in copies for key, text in each.items()}
     # Whatever names an array does so only while the copies of the metadata know it.
@@ -184,7 +184,9 @@ def _stage_of(key: str) -> tuple[int, bool]:
     return key.count("/"), key.endswith(".zmetadata")
 
 
-def _consolidated(folder: Tree, group: str, news: dict[str, Json], gone: set[str]) -> Documents:
+def _consolidated(
+    folder: Tree, group: str, news: dict[str, Json], gone: set[str], images: Iterable[str]
+) -> Documents:
     """The copy that a group may keep of the metadata below it, brought up to date."""
     prefix = f"{group}/".lstrip("/")
     own = {key[len(prefix) :]: value for key, value in news.items() if key.startswith(prefix)}
@@ -196,6 +198,10 @@ def _consolidated(folder: Tree, group: str, news: dict[str, Json], gone: set[str
         holder = found = document(folder, key := f"{prefix}.zmetadata")
     if not holder:
         return {}
+    # Part of an image that is newer than the copy would make zarr refuse all of it.
+    known = {(prefix + name).removesuffix("/.zgroup") for name in holder["metadata"]} | {group}
+    newer = tuple(f"{each}/" for each in images if each.startswith(prefix) and each not in known)
+    own = {name: value for name, value in own.items() if not f"{prefix}{name}/".startswith(newer)}
     kept = {
         k: v
         for k, v in holder["metadata"].items()

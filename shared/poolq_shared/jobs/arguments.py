@@ -58,6 +58,11 @@ class Arguments(NamedTuple):
         return self.siblings or (self.pooling,)
 
     @property
+    def matched_key(self) -> str | None:
+        """Its key, if that is one match of a pattern."""
+        return self.key if self.name is self.key else None
+
+    @property
     def has_arrays(self) -> bool:
         """Whether any array comes with it that is not in its file."""
         return not self.mask is self.indices is self.regions is self.offsets is None

@@ -137,4 +137,6 @@ def row_of(job: PreparedJob, found: JobInput) -> Row | None:
                 f"{job.source.shape}; give each row one id, or one for each of its regions"
             )
         ids, parts = ids[_is_filled(own, ids.shape[1])], None
+    elif parts is None and not ids.ndim and row.concat and job.regions is not None:
+        parts = np.array([count])
     return replace(row, ids=packed(ids, count, job.source.shape, parts))

@@ -139,7 +139,7 @@ def _with_axes(arguments: Arguments, pooling: Pooling, source: Source) -> tuple[
             source.shape,
             next((len(n) for n in counts if isinstance(n, tuple) and len(n) > 1), None),
         )
-    if source.metadata.attributes:
+    if source.metadata.attributes or source.metadata.group_attributes:
         source = source._replace(
             metadata=with_element_size(source.metadata, layout, len(source.shape))
         )

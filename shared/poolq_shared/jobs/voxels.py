@@ -20,7 +20,6 @@ from poolq_shared.formats.metadata import (
     Channel,
     Metadata,
     axis_named,
-    from_json,
     in_zyx,
 )
 from poolq_shared.outputs.row_ids import as_text
@@ -114,11 +113,8 @@ def _along(letter: str, slices: Sequence[Metadata]) -> AxisScale:
 
 def with_element_size(metadata: Metadata, layout: str | None, rank: int) -> Metadata:
     """Fiji's and ilastik's attribute, which needs the layout to say what z, y and x are."""
-    sizes = (
-        from_json(metadata.attributes).get(ELEMENT_SIZE)
-        if ELEMENT_SIZE in metadata.attributes
-        else None
-    )
+    is_stated = ELEMENT_SIZE in metadata.attributes or ELEMENT_SIZE in metadata.group_attributes
+    sizes = metadata.all_attributes.get(ELEMENT_SIZE) if is_stated else None
     if not isinstance(sizes, list) or not all(type(n) in (int, float) and n > 0 for n in sizes):
         return metadata
     scales = list(metadata.scales or (AxisScale(),) * rank)

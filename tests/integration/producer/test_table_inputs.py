@@ -265,6 +265,27 @@ def test_a_pattern_of_keys_may_start_with_a_slash(run):
     assert rows() == {"v1/tokens": [2]}
 
 
+def test_a_pattern_of_keys_follows_links_and_names_the_array_that_fails(run, capsys):
+    with h5py.File("in.h5", "w") as file:
+        for n in range(20):
+            file[f"all/{n}/x"] = np.full((2, 1), n, "f4")
+            file[f"train/{n}"] = (file[f"all/{n}"], h5py.SoftLink(f"/all/{n}"))[n % 2]
+        file["train/single/x"] = h5py.SoftLink("/all/7/x")
+        file["train/empty/x"] = np.zeros((0, 1), "f4")
+        file["train/far/x"] = h5py.ExternalLink("other.h5", "x")
+    assert run(f"in.h5 --key train/*/x {STACK}") == 1
+    assert rows() == {f"train/{n}/x": [n] for n in range(20)} | {"train/single/x": [7]}
+    said = capsys.readouterr().err
+    assert "train/empty/x in " in said
+    assert "train/far/x lies in other files" in said
+
+
+def test_one_id_serves_all_the_regions_of_an_array(run):
+    np.savez("in.npz", h=TOKENS[0], spans=[[0, 2], [2, 4]], id="clip")
+    assert run(f"in.npz {MEANS} --layout WC --regions-key spans --id-key id") == 0
+    assert rows() == {"clip#0": [1.5], "clip#1": [3.5]}
+
+
 def test_a_file_of_torch_save_is_named_as_one(run, capsys):
     with ZipFile("t.pt", "w") as archive:
         archive.writestr("t/data.pkl", "")

@@ -32,7 +32,9 @@ def fault_of(error: Exception, device: Device) -> PoolqError:
 
 
 def failed(spec: JobSpec, error: PoolqError) -> Finished:
-    return Finished(failure(spec.index, naming(error, spec.source) if spec.source else error))
+    row = spec.target.row if spec.target else None
+    key = spec.key if row and os.fsdecode(row.id) == spec.key else None
+    return Finished(failure(spec.index, naming(error, spec.source, key) if spec.source else error))
 
 
 def succeeded(

@@ -501,6 +501,22 @@ def test_an_element_size_follows_the_layout(layout):
     assert [own.scale for own in metadata_of(out).scales] == [1, 6, 4, 2]
 
 
+def test_an_element_size_may_stand_on_the_files_root():
+    with h5py.File(in_hdf5(noise(6, 6, 6)), "r+") as file:
+        file.attrs["element_size_um"] = [2, 0.5, 0.5]
+    out = run("x.h5", "y.ome.zarr", kernel="auto")
+    assert [own.scale for own in metadata_of(out).scales] == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape"), [("tyx", (6, 3, 3)), ("cyx", (6, 3, 3)), ("zyxc", (3, 3, 3, 6))]
+)
+def test_ilastiks_tags_name_the_axes(axes, shape):
+    tags = json.dumps({"axes": [{"key": letter} for letter in axes]})
+    x = in_hdf5(noise(*[6] * len(axes)), axistags=tags)
+    assert np.load(run(x, "y.npy", kernel="auto")).shape == shape
+
+
 def test_a_calibrated_stack_may_be_pooled_to_one_column():
     fields = {"axes": "ZCYX", "unit": "um"}
     tifffile.imwrite("x.tif", x := noise(2, 3, 8, 2, dtype="u2"), imagej=True, metadata=fields)

@@ -140,3 +140,11 @@ def test_a_level_of_labels_is_never_averaged(tmp_path, path, key):
     make_image(tmp_path / "x.zarr", noise((2, 9, 40, 50)), "0.5", LABELS)
     build(tmp_path / "x.zarr" / path, tmp_path / "y.zarr", key=key, factors=[(1, 2, 2)])
     assert_opens(tmp_path / "y.zarr", pooled(LABELS, [(1, 2, 2)], "mode"))
+
+
+def test_labels_are_known_by_their_place_alone(tmp_path):
+    make_image(tmp_path / "x.zarr", noise((2, 9, 40, 50)), "0.5", LABELS)
+    group = zarr.open_group(labels := tmp_path / "x.zarr/labels/cells")
+    group.attrs["ome"] = {k: v for k, v in group.attrs["ome"].items() if k != "image-label"}
+    build(labels, tmp_path / "y.zarr", factors=[(1, 2, 2)])
+    assert_opens(tmp_path / "y.zarr", pooled(LABELS, [(1, 2, 2)], "mode"))

@@ -108,6 +108,17 @@ def test_old_levels_are_rebuilt_and_consolidated_metadata_follows(tmp_path, vers
 
 
 @versions
+def test_labels_that_are_newer_than_the_consolidated_metadata_do_not_spoil_it(tmp_path, version):
+    make_image(x := tmp_path / "x.zarr", X, version, LABELS)
+    (x / "labels").rename(tmp_path / "labels")
+    consolidate(x)
+    (tmp_path / "labels").rename(x / "labels")
+    build(x, in_place=True, levels=1)
+    assert_arrays([zarr.open_group(x, use_consolidated=True)["1"]], pooled(X, KERNELS[:1])[1:])
+    assert_opens(x / "labels/cells", pooled(LABELS, KERNELS[:1], "mode"))
+
+
+@versions
 def test_a_plate_is_one_job(tmp_path, version):
     fields = make_plate(x := tmp_path / "x.zarr", version)
     consolidate(x)
