@@ -9,7 +9,7 @@ import numpy as np
 import poolq
 
 SLEEP, HOLD_GIL, SEGFAULT, OUT_OF_MEMORY, BUG, MEET_ANOTHER, BREAK_CUDA = range(-9001, -9008, -1)
-OUT_OF_MEMORY_ABOVE, TERMINATED_IN_A_FINALIZER = -9008, -9009
+OUT_OF_MEMORY_ABOVE = -9008
 SMALL = ("--memory", "1MB", "--nireq", 1)  # The flags of a worker for which most jobs are large.
 MAX2 = poolq.Pooling("max", 2)
 

@@ -13,7 +13,16 @@ _QUIET_SECONDS = 10
 _COLLECT_AFTER = 100_000
 
 
+def _open_closed_streams() -> None:
+    """Or the next file that is opened would take the number of one, and get what is printed."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, stream := open(os.devnull, "r+"))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+
+
 def main() -> None:
+    _open_closed_streams()
     is_heeded = signal.getsignal(signal.SIGINT) != signal.SIG_IGN
     presses, main_thread = list[float](), threading.get_ident()
 

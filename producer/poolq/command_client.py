@@ -79,7 +79,9 @@ class CommandClient(Client):
         is_recorded = index is not None or collector.await_all_recorded(deadline, id)
         if not is_recorded or not collector.wait(finished, deadline, id):
             raise ResultNotReady(f"{id} has not finished yet; it goes on")
-        if index is None:
+        outcomes = list(map(collector.glance, range(collector.size) if index is None else [index]))
+        faults = (each.index for each in outcomes if each.status == StatusCode.GENERAL_ERROR)
+        # One of a job that its worker finished is a file that could not be written here.
+        if index is None and all(collector.record(at)[0].status for at in faults):
             batches.note(collector.server, batch, "uncollected", "")
-        wanted = range(collector.size) if index is None else [index]
-        return list(map(collector.glance, wanted)), collector.is_stack
+        return outcomes, collector.is_stack

@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-import weakref
 
 meeting = threading.Barrier(2)
 
@@ -33,8 +32,6 @@ def misbehave(code, seconds, size):
         cupy.RawKernel('extern "C" __global__ void k(int* p) { *p = 1; }', "k")((1,), (1,), (8,))
     elif code == -9008 and size > seconds:
         raise MemoryError("marked to need small tiles")
-    elif code == -9009:
-        weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
 
 
 def install():

@@ -27,7 +27,7 @@ from poolq_shared.wire.messages import Result, Tiling
 
 # A smaller batch keeps its outcomes as they are, which is quicker.
 _SHELVED_FROM = 20_000
-_KEPT = "Redis keeps the output, and retry_failed() writes it"
+_KEPT = "Redis keeps the output, and retry_failed() or `poolq wait` writes it"
 
 
 class Collector(OutcomeReader):

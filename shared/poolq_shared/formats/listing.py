@@ -16,6 +16,8 @@ from poolq_shared.storage.files import closed_folders, names_in, names_matching
 from poolq_shared.storage.locations import WEB_SCHEMES, Location, Url
 
 Name = str | Url
+# Where Spark and Hadoop leave the files of tasks that did not finish.
+_UNCOMMITTED = "/_temporary/"
 # What Hugging Face's `map` and `filter` leave beside a saved dataset.
 _MAPPED_COPY = re.compile(r"(?<![^/])cache-[0-9a-f]{16}(_[0-9]+_of_[0-9]+)?\.arrow\Z")
 
@@ -36,6 +38,8 @@ def expand(
             found = (
                 names_matching(place) if isinstance(place, Path) else store_of(place).glob(place)
             )
+            if _UNCOMMITTED not in f"/{place}":
+                found = [name for name in found if _UNCOMMITTED not in f"/{name}"]
             for folder in closed_folders(place):
                 if not found:
                     raise NetworkNotRead(f"{folder} cannot be read: Permission denied")
@@ -84,8 +88,11 @@ def _is_folder_of_inputs(place: Location) -> bool:
         return False
     if isinstance(place, Path):
         return os.path.isdir(place) and not is_zarr_folder(place)
-    if catalog.is_known(place) or place.scheme in WEB_SCHEMES or "*" in place.key:
+    if place.scheme in WEB_SCHEMES or "*" in place.key:
         return False
+    if catalog.is_known(place):  # Spark names a folder of parts as a file.
+        store = store_of(place)
+        return catalog.is_table(place) and not store.is_file(place) and bool(store.children(place))
     if glob.escape(place.key) != place.key and not store_of(place).children(place):
         return False
     return not store_of(place).is_file(place) and not is_zarr_folder(place)

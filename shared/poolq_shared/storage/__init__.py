@@ -4,7 +4,7 @@ from functools import cache
 from importlib import import_module
 from typing import cast
 
-from poolq_shared.errors import NotFound, Unsupported, missing_extra
+from poolq_shared.errors import NetworkNotRead, NotFound, Unsupported, missing_extra
 from poolq_shared.storage.file_outputs import FileOutputs
 from poolq_shared.storage.files import Files, FileTree
 from poolq_shared.storage.interface import Outputs, Store, Tree, Version, changed
@@ -53,6 +53,8 @@ def check_unchanged(place: Location | str, version: Version) -> None:
     place = place.at(place.key) if isinstance(place, Url) else place
     try:
         is_same = version.matches(store_of(place).version(place))
+    except PermissionError as error:
+        raise NetworkNotRead(f"{place} cannot be read: {error.strerror}") from error
     except (OSError, NotFound):
         is_same = False
     if not is_same:

@@ -286,6 +286,14 @@ def test_one_id_serves_all_the_regions_of_an_array(run):
     assert rows() == {"clip#0": [1.5], "clip#1": [3.5]}
 
 
+def test_a_pattern_passes_over_what_spark_has_not_committed(run):
+    for folder, ids in ("in/day=1", "ab"), ("in/_temporary/0/day=1", "cd"):
+        Path(folder).mkdir(parents=True)
+        save(f"{folder}/part.parquet", h=TOKENS, id=list(ids))
+    assert run(f"in/**/*.parquet {MEANS} --id-key id") == 0
+    assert rows() == {"a": [2.5], "b": [20]}
+
+
 def test_a_file_of_torch_save_is_named_as_one(run, capsys):
     with ZipFile("t.pt", "w") as archive:
         archive.writestr("t/data.pkl", "")

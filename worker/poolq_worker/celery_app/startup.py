@@ -19,7 +19,7 @@ from poolq_shared.errors import PoolqError
 from poolq_shared.host.cores import parse_cores, prefer_cores, slots_and_threads, usable_cores
 from poolq_shared.host.memory import request_memory
 from poolq_shared.host.selection import choose_device
-from poolq_shared.ledger.connection import Server
+from poolq_shared.ledger.connection import LedgerError, Server
 from poolq_worker.celery_app.app import app
 from poolq_worker.celery_app.celery_internals import QuickPool, keep_tidier_running
 from poolq_worker.celery_app.heartbeat import Heartbeat
@@ -44,6 +44,11 @@ def _check_server() -> None:
     with closing(Server(resolve_url(None))) as server:  # No slot is to inherit its connection.
         info = server.info(patience=None)  # Waits for a server that is still starting.
         server.call("EXISTS", server.keys.state)  # An ACL may rule its keys out.
+        channel = f"{server.keys.prefix}/{server.address.options['db']}.celery.pidbox"
+        try:
+            server.call("PSUBSCRIBE", channel)
+        except LedgerError as error:
+            raise LedgerError(f"{error.message}; a worker needs the channel {channel}") from None
     if int(info["maxmemory"]) and info["maxmemory_policy"] != "noeviction":
         log.warning(
             "Redis evicts keys (%s) and so could drop jobs; set maxmemory-policy to noeviction",

@@ -2,7 +2,9 @@
 
 import gc
 import os
+import signal
 import sys
+import threading
 from functools import lru_cache
 from typing import Any
 
@@ -51,14 +53,15 @@ def drop_cancelled_timers(sender: Any, **_: Any) -> None:
 
 
 def _set_up_slot(**_: Any) -> None:
-    sys.unraisablehook = _exit_anyway
+    """systemd and SLURM send SIGTERM to every process. The parent then waits for its slots."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=_exit_when_the_parent_asks, daemon=True).start()
 
 
-def _exit_anyway(lost: "sys.UnraisableHookArgs") -> None:
-    """billiard answers SIGTERM with SystemExit, which Python drops within a finalizer."""
-    if lost.exc_type is SystemExit:
-        os._exit(1)
-    sys.__unraisablehook__(lost)
+def _exit_when_the_parent_asks() -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        pass
+    os._exit(0)
 
 
 def _set_up_logging(**_: Any) -> None:

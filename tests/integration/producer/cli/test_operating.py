@@ -120,6 +120,17 @@ def test_an_unknown_id_is_not_found(served, name, id):
         command(served, name, id)
 
 
+def test_a_batch_has_files_to_write_until_a_wait_can_write_them(served, tmp_path):
+    flags = ("-o", "out/", *MAX2_FLAGS, "--redis", served.url, "--detach")
+    batch = cli("submit", *save(tmp_path, 2), *flags, cwd=tmp_path).stdout.strip()
+    (tmp_path / "out").write_text("in the way")
+    assert command(served, "wait", batch)[0] == 1
+    assert status(served, batch)["batches"][0]["uncollected"]
+    (tmp_path / "out").unlink()
+    assert command(served, "wait", batch)[0] == 0
+    assert not status(served, batch)["batches"][0]["uncollected"]
+
+
 def test_wait_collects_a_detached_batch_and_retry_mends_it(served, tmp_path):
     paths = save(tmp_path, 3)
     paths[1].write_bytes(b"junk")

@@ -15,7 +15,7 @@ import pytest
 import tifffile
 
 import poolq
-from tests.marks import FAULTY, MAX2, TERMINATED_IN_A_FINALIZER, assert_max2, marked, max2, plain
+from tests.marks import MAX2, assert_max2, max2, plain
 from tests.processes import POOLQ, POWERLESS, cli, wait_until
 
 FLAGS = ("--mode=max", "--kernel=2")
@@ -69,11 +69,11 @@ __main__.main()
     assert (done.returncode, done.stderr) == (130, "")
 
 
-def test_sigterm_that_lands_in_a_finalizer_still_ends_a_slot(fleet):
-    worker = fleet.start("--nireq", 1, env=FAULTY)
-    outcome = fleet.client.submit(marked(TERMINATED_IN_A_FINALIZER), MAX2).outcome(60)
-    assert outcome.status == poolq.StatusCode.UNEXPECTED
-    assert "Exception ignored" not in worker.log
+def test_a_run_needs_no_standard_streams(tmp_path):
+    np.save(tmp_path / "x.npy", plain())
+    command = [*POOLQ, "run", "x.npy", "-o", "y.npy", "-d", "CPU", *FLAGS]
+    subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "-", *command], cwd=tmp_path, check=True)
+    assert_max2([np.load(tmp_path / "y.npy")], [plain()])
 
 
 def test_a_worker_outlives_billiards_helper_and_then_a_slot(fleet):

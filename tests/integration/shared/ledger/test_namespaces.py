@@ -73,6 +73,8 @@ def test_fleets_see_nothing_of_each_other_and_the_documented_acl_confines_one(tm
         for words in ("worker", "-d", "CPU"), ("status",):
             refused = cli(*words, "--redis", confined)
             assert (refused.returncode, "--namespace" in refused.stderr) == (1, True)
+        refused = cli("worker", "--redis", f"{confined[:-1]}1", "--namespace", "imaging")
+        assert (refused.returncode, "poolq-imaging:/1.celery.pidbox" in refused.stderr) == (1, True)
         with (
             poolq.connect(confined) as astray,
             pytest.raises(poolq.GeneralError, match="--namespace"),

@@ -6,6 +6,8 @@ import shutil
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tifffile
 import zarr
@@ -258,6 +260,14 @@ def test_a_name_with_brackets_that_exists_is_no_pattern(store, tmp_path, inputs)
         SAVE["v2.zarr" if is_deep else "c.npy"](path, np.full((1, 2, 2), value + 1))
         upload(store, path, name)
     assert stacked(store, inputs) == [1]
+
+
+def test_a_folder_that_spark_has_named_as_a_table_gives_its_parts(store):
+    store.put("t.parquet/_SUCCESS", b"")
+    for value in range(2):
+        pq.write_table(pa.table({"x": [[value] * 2] * 2}), part := io.BytesIO())
+        store.put(f"t.parquet/part-{value}.snappy.parquet", part.getvalue())
+    assert stacked(store, "t.parquet") == [0, 1]
 
 
 def test_rows_come_folder_by_folder_whatever_their_names(store):

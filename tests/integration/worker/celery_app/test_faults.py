@@ -1,5 +1,6 @@
 """Workers that are killed, frozen, stopped or crashed, by real signals."""
 
+import os
 import signal
 
 import numpy as np
@@ -98,11 +99,15 @@ def test_a_job_ten_leases_long_that_holds_the_gil_runs_once(fleet):
     assert (outcome.status, outcome.attempts) == (StatusCode.OK, 1)
 
 
-def test_sigterm_finishes_what_started_takes_nothing_new_and_exits_0(fleet):
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM), (os.killpg, signal.SIGHUP)],
+)
+def test_a_stop_finishes_what_started_takes_nothing_new_and_exits_0(fleet, send, number):
     worker = start(fleet)
     started = running(fleet, marked(SLEEP, 4))
     later = fleet.client.submit(plain(), MAX2)
-    worker.terminate()
+    send(worker.pid, number)
     wait_until(lambda: not fleet.client.workers())
     assert (started.wait(60), started.outcome().attempts) == (StatusCode.OK, 1)
     assert worker.exit_code(30) == 0
