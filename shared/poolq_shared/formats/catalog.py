@@ -66,7 +66,10 @@ FORMATS = (
 )
 _BY_SUFFIX = {suffix: each for each in FORMATS for suffix in each.suffixes.split()}
 # TIFF and HDF5 under names that poolq does not write.
-_VENDORS = ".btf .tf8 .tf2 .lsm .stk .svs .ndpi .scn .qptiff .nc .nc4 .hdf .he5"
+_VENDORS = {
+    ".btf", ".tf8", ".tf2", ".lsm", ".stk", ".svs", ".ndpi", ".scn", ".qptiff",
+    ".nc", ".nc4", ".hdf", ".he5",
+}  # fmt: skip
 _SIGNATURE_BYTES = 16
 
 
@@ -85,7 +88,7 @@ def is_known(path: Location | str) -> bool:
 
 
 def is_vendors(path: Location | str) -> bool:
-    return suffix_of(path) in _VENDORS.split()
+    return suffix_of(path) in _VENDORS
 
 
 def is_picture(path: Location | str) -> bool:

@@ -32,7 +32,7 @@ def expand(
     names: list[Name] = []
     for place in places:
         found: list[Any] = [place if isinstance(place, Url) else str(place)]
-        if _is_folder_of_inputs(place):
+        if is_folder := _is_folder_of_inputs(place):
             found = _inputs_among(_children(place))
         elif glob.escape(str(place)) != str(place):
             found = (
@@ -46,7 +46,7 @@ def expand(
                 warnings.warn(f"{folder} is left out: Permission denied", stacklevel=1)
         if not found:
             advice = "; in a pattern, write [[] for a bracket" * ("[" in str(place))
-            if _is_folder_of_inputs(place):
+            if is_folder:
                 advice = f"; for any in subfolders, give a pattern, such as '{place}/*/*'"
             raise NotFound(f"{place} holds or matches no file that poolq reads{advice}")
         if len(found) > 1 and (left_out := but(found)):
