@@ -37,8 +37,8 @@ _BAND_ROWS, _SHORT_BAND_ROWS, _SHORT_ROW = 8, 5, 32
 _BAND_KERNEL = 64
 _BAND_ELEMENTS = 2**18
 
-# With fewer channels, the taps of a window lie close enough for the cache.
-_STRIP_CHANNELS = 128
+# With fewer channels or columns, the taps of a window lie close enough for the cache.
+_STRIP_CHANNELS, _STRIP_COLUMNS = 128, 32
 
 # The fewest lanes that `spans` spreads a window's row over.
 _SPAN_LANES = 4
@@ -74,7 +74,7 @@ def _fold(problem: Problem) -> Spec | None:
     staged &= not (omit and omit.mask == "pixel")
     # Such as the tokens of a sentence. Inputs of many lengths must not take a kernel each.
     is_sequence = rows == 1 and w.stride == w.kernel > _SEQUENCE_TAPS
-    is_long = is_sequence or columns >= 2 * STRIP_TAPS
+    is_long = columns > STRIP_TAPS if is_sequence else columns >= _STRIP_COLUMNS
     is_line = rows == 1 and w.out > _FEW_RESULTS
 
     if _fits_registers(problem, _LINE_STRIDE if is_line else _SHUFFLE_STRIDE):

@@ -19,7 +19,7 @@ SLACK = 16
 BAND_SLACK = 512
 
 # The taps that `strips` folds at a time: as many streams as a processor follows well.
-STRIP_TAPS = 16
+STRIP_TAPS = 8
 
 # The fields of an `Axis` that the table of sizes holds, in order.
 AXIS_FIELDS = ("size", "out", "kernel", "stride", "dilation", "before", "after")

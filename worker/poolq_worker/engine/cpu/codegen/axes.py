@@ -20,7 +20,6 @@ class Taps:
     count: Value
     step: Value
     most: int | None = None  # The count of a whole window, where that is a constant.
-    ahead: Value | None = None  # From here on, a vector is asked for with each one that is read.
 
 
 @dataclass(frozen=True)

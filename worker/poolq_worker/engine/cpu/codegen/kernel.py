@@ -174,8 +174,6 @@ class Kernel:
             for taps in levels:
                 tap = loops.enter_context(self.code.loop(0, taps.count))
                 at += tap * taps.step
-                if taps.ahead is not None:
-                    self.x.prefetch(taps.ahead + tap * lanes, lanes)
             state.set(*self.reducer.step(state.get(), read(at)))
         return state.get()
 

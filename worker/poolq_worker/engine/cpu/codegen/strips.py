@@ -1,7 +1,9 @@
 """`strips`: long windows over many channels, such as tokens by features.
 
 Following one vector of channels down the whole window would miss the cache at every tap. So a few
-taps at a time are folded across all the channels, into totals in scratch memory.
+taps at a time are folded across all the channels, into totals in scratch memory. Those taps lie
+far apart, and the next strip has the neighbour of each: a core then follows several long streams,
+which is a third faster than one.
 """
 
 from collections.abc import Callable
@@ -12,17 +14,22 @@ from poolq_worker.engine.cpu.codegen.axes import Taps
 from poolq_worker.engine.cpu.codegen.kernel import Kernel, OutputRow
 from poolq_worker.engine.cpu.flow import Variable
 from poolq_worker.engine.cpu.spec import STRIP_TAPS, Omit
-from poolq_worker.engine.cpu.values import State, Value
+from poolq_worker.engine.cpu.values import Value
 
 
 def emit(kernel: Kernel, row: OutputRow) -> None:
     code, reducer, inner, lanes = kernel.code, kernel.reducer, kernel.inner, 4 * kernel.lanes
-    totals = kernel.scratch_arrays(len(reducer.start()))
+    spec, totals = kernel.spec, kernel.scratch_arrays(len(reducer.start()))
+    is_line = all(axis.unit for axis in spec.axes[:2]) and spec.axes[2].dilation == 1
+    is_padded = is_line and spec.omit == Omit(False, None, "pixel") and not reducer.inclusive
+    kernel = copy(kernel)
+    kernel.x = replace(kernel.x, ahead=None)
 
-    def add(state_at: Callable[[Value], State]) -> None:
+    def fold(own: Kernel, first: Value, strip: Taps) -> None:
         with code.loop(0, inner, lanes) as channel:
             so_far = tuple(total.load(channel, lanes) for total in totals)
-            for total, value in zip(totals, reducer.step(so_far, state_at(channel)), strict=True):
+            state = reducer.step(so_far, own.fold(row, first + channel, lanes, strip))
+            for total, value in zip(totals, state, strict=True):
                 total.store(channel, value)
 
     with code.loop(row.begin, row.end) as i:
@@ -30,49 +37,50 @@ def emit(kernel: Kernel, row: OutputRow) -> None:
         with code.loop(0, inner, lanes) as channel:
             for total, value in zip(totals, kernel.start(lanes), strict=True):
                 total.store(channel, value)
-        taps = window.taps
-        with code.loop(0, taps.count, STRIP_TAPS) as tap:
-            strip = Taps((taps.count - tap).minimum(STRIP_TAPS), taps.step)
-            _fold_strip(kernel, row, window.offset + tap * taps.step, strip, lanes, add)
+        offset, count, step = window.offset, window.taps.count, window.taps.step
+        if is_padded:
+            skipped, count = _kept_span(kernel, (row.source + offset).quotient(inner), count)
+            offset += skipped * step
+        gap = (count + (STRIP_TAPS - 1)) // STRIP_TAPS
+        with code.loop(0, gap) as tap:
+            first, strip = offset + tap * step, Taps((count - tap + gap - 1) // gap, gap * step)
+            if is_padded:
+                _fold_kept(kernel, row, first, strip, gap, fold)
+            else:
+                fold(kernel, first, strip)
         with code.loop(0, inner, lanes) as channel:
             state = tuple(total.load(channel, lanes) for total in totals)
             kernel.finish(row, i * inner + channel, state, row.divisor * window.divisor, lanes)
 
 
-def _fold_strip(
+def _kept_span(kernel: Kernel, pixel: Value, count: Value) -> tuple[Value, Value]:
+    """The pixels before the first that is kept, and from there to the last. Padding is not read."""
+    code, mask = kernel.code, kernel.arrays["mask"]
+    span = Variable(count, count.like(0))
+    with code.loop(0, count) as tap, code.when(mask.load(pixel + tap) > 0):
+        span.set(span.get()[0].minimum(tap), tap + 1)
+    start, stop = span.get()
+    return start, (stop - start).maximum(0)
+
+
+def _fold_kept(
     kernel: Kernel,
     row: OutputRow,
     first: Value,
     strip: Taps,
-    lanes: int,
-    add: Callable[[Callable[[Value], State]], None],
+    gap: Value,
+    fold: Callable[[Kernel, Value, Taps], None],
 ) -> None:
-    """Under a mask of pixels, most strips are kept whole or are all padding, which is not read."""
-    code, spec = kernel.code, kernel.spec
-    is_line = all(axis.unit for axis in spec.axes[:2]) and spec.axes[2].dilation == 1
-    if is_line:
-        kernel = copy(kernel)
-        kernel.x = replace(kernel.x, ahead=None)
-
-    def fold(own: Kernel) -> None:
-        def state_at(channel: Value) -> State:
-            # Meanwhile the next strip of a line is fetched, in the order of memory.
-            ahead = row.source + first + (strip.step + channel) * strip.count if is_line else None
-            return own.fold(row, first + channel, lanes, replace(strip, ahead=ahead))
-
-        add(state_at)
-
-    if not is_line or spec.omit != Omit(False, None, "pixel") or kernel.reducer.inclusive:
-        fold(kernel)
-        return
+    """Most strips are kept whole, and need no look at the mask for each vector."""
+    code = kernel.code
     kept, pixel = Variable(code.constant(0)), (row.source + first).quotient(kernel.inner)
     with code.loop(0, strip.count) as tap:
-        flag = kernel.arrays["mask"].load(pixel + tap)
+        flag = kernel.arrays["mask"].load(pixel + tap * gap)
         kept.set(kept.get()[0] + flag.minimum(1).to("int64"))
     unmasked = copy(kernel)
-    unmasked.spec = replace(spec, omit=None)
+    unmasked.spec = replace(kernel.spec, omit=None)
     with code.either(kept.get()[0].equals(strip.count)) as (whole, otherwise):
         with whole:
-            fold(unmasked)
+            fold(unmasked, first, strip)
         with otherwise, code.when(kept.get()[0] > 0):
-            fold(kernel)
+            fold(kernel, first, strip)
