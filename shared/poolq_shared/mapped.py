@@ -29,6 +29,14 @@ class Mapped(Sequence[T]):
         return map(self._make, itertools.count(), self._items)
 
 
+class Alike(Mapped[T]):
+    """Jobs that differ only in their `inputs`, and in what follows from those."""
+
+    def __init__(self, make: Callable[[int, Any], T], items: Sequence[Any]) -> None:
+        super().__init__(make, items)
+        self.inputs: Sequence[Any] = items.inputs if isinstance(items, Alike) else items
+
+
 def mapped(make: Callable[[int, Any], T], items: Iterable[Any]) -> Iterable[T]:
     """A sequence of a sequence."""
     return (

@@ -21,7 +21,7 @@ from poolq_shared.formats.listing import Name, expand
 from poolq_shared.jobs.arguments import Arguments, common_arguments, with_input
 from poolq_shared.jobs.slice_order import AXIS_FIELD
 from poolq_shared.limits import MAX_LEVELS
-from poolq_shared.mapped import Mapped
+from poolq_shared.mapped import Alike
 from poolq_shared.outputs import records
 from poolq_shared.outputs.earlier_stacks import stacks_of_others
 from poolq_shared.pooling.pooling import AUTO, Pooling
@@ -124,7 +124,7 @@ def read_jobs(flags: dict[str, Any]) -> Sequence[Arguments]:
             raise click.UsageError("A pattern with {t}, {c} or {z} goes with --as-volume.")
         rest = like[1:]
         names = expand(named, _earlier_stacks) if flags["stack"] else expand(named)
-        jobs = Mapped(lambda _, name: Arguments(name, *rest), names)
+        jobs = Alike(lambda _, name: Arguments(name, *rest), names)
     has_patterns = any(is_pattern(job.key) for job in (jobs if listed else [like]))
     return list(by_key(jobs)) if has_patterns else jobs
 

@@ -1,5 +1,6 @@
 """`Collector`: takes one batch's outputs out of Redis, as arrays or into their files."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from poolq_shared.ledger.connection import Server
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.matrix import as_rows
+from poolq_shared.outputs.rows import Listed
 from poolq_shared.outputs.target import Target
 from poolq_shared.status import StatusCode
 from poolq_shared.tiling.assembly import Assembly, MemoryAssembly
@@ -53,6 +55,7 @@ class Collector(OutcomeReader):
         self.held: set[int] | None = None
         self._taken = 0
         self._stack_error: PoolqError | None = None
+        self._listed: dict[int, Listed | None] = {}  # The rows of its stack, until that is written.
         # None stands for a job that is OK and whose file is written, as its record says.
         self._collected: dict[int, Outcome | None] = {}
         self._unfreed: dict[int, Callable[[], None]] = {}  # For outputs that Redis was to keep.
@@ -194,14 +197,16 @@ class Collector(OutcomeReader):
         results = entry.report.results
         target = next(filter(None, (result.file_target for result in results)), None)
         self.is_stack |= target is not None and target.row is not None
+        if self.is_stack:
+            self._listed |= {r.index: Listed.of(r.target) if r.target else None for r in results}
         if self.is_owner and isinstance(self._assembly, DiskAssembly):
             self._collect(entry, results)
         elif self.is_owner and target:
-            self._collect(entry, [each for each in results if each.file_target or not each.tensors])
-        super()._note(entry)
-        if self.is_owner and target and self.size >= _SHELVED_FROM:
-            written = [each.index for each in results if not self._collected.get(each.index, True)]
-            self.records.update(dict.fromkeys(written, Shelf.of(entry)))
+            self._collect(entry, [each for each in results if not each.tensors or each.file_target])
+            indices = [each.index for each in results] if self.size >= _SHELVED_FROM else []
+            if indices and not any(map(self._collected.get, indices, itertools.repeat(True))):
+                return self._keep(dict.fromkeys(indices, Shelf.of(entry)))
+        return super()._note(entry)
 
     def while_waiting(self) -> None:
         for tiles in list(self.tiles.values()):
@@ -332,7 +337,8 @@ class Collector(OutcomeReader):
             if not self._stack_written:
                 self.collect_finished()
                 try:
-                    write_stack(self)
+                    write_stack(self, self._listed)
+                    self._listed.clear()
                 except PoolqError as error:
                     self._stack_error = error
                 self._stack_written = True
@@ -349,7 +355,8 @@ def assembly_for(blueprint: Blueprint, target: Target | None) -> DiskAssembly | 
 
 def _is_written(result: Result) -> bool:
     """By its worker, or by an earlier run."""
-    return not (result.tensors or result.tiling or result.file_target is None)
+    target = result.target
+    return not (result.tensors or result.tiling or target is None or not target.path)
 
 
 def _tiles_gone() -> NotAllocated:

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from numbers import Real
 from typing import Any
@@ -148,12 +148,13 @@ class OutcomeReader:
                 batches.release(self.server, store, jobs)
 
     def _note(self, entry: Entry) -> None:
-        for result in entry.report.results:
-            # A job comes twice only if Redis lost its last writes, and with them the first output.
-            is_new = result.index not in self.records
-            self.records[result.index] = result, entry
-            if is_new:
-                self.arrivals.append(result.index)
+        self._keep({result.index: (result, entry) for result in entry.report.results})
+
+    def _keep(self, records: Mapping[int, tuple[Result, Entry] | Shelf]) -> None:
+        # A job comes twice only if Redis lost its last writes, and with them the first output.
+        new = [index for index in records if index not in self.records]
+        self.records.update(records)
+        self.arrivals += new
 
     def while_waiting(self) -> None:
         """Runs about once a second in a wait."""

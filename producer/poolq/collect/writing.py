@@ -1,16 +1,15 @@
 """Writes the files of a batch whose outputs have come through Redis."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from poolq.collect.outcome_reader import OutcomeReader
-from poolq.collect.shelf import Shelf
 from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import GeneralError, InferCancelled, PoolqError
 from poolq_shared.ledger import batches
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
-from poolq_shared.outputs.rows import RowStore
+from poolq_shared.outputs.rows import Listed, RowStore
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.status import StatusCode
 from poolq_shared.wire.messages import Result
@@ -43,18 +42,16 @@ def write_outputs(results: Sequence[Result], fetched: Sequence[Fetched]) -> dict
     return errors
 
 
-def write_stack(reader: OutcomeReader) -> None:
+def write_stack(reader: OutcomeReader, rows: Mapping[int, Listed | None]) -> None:
     """Writes the rows of a finished batch's OK jobs, unless some handle has done so."""
-    server, batch = reader.server, reader.batch
-    if batches.noted(server, batch, "stacked"):
+    server, batch, indices = reader.server, reader.batch, range(reader.size)
+    listed = [*filter(None, map(rows.get, indices))]
+    if not listed or batches.noted(server, batch, "stacked"):
         return
-    unshelved = (each[0] for each in reader.records.values() if not isinstance(each, Shelf))
-    if any(result.status == StatusCode.INFER_CANCELLED for result in unshelved):
+    others = itertools.filterfalse(rows.get, indices if len(listed) < len(indices) else ())
+    if any(reader.record(index)[0].status == StatusCode.INFER_CANCELLED for index in others):
         raise InferCancelled("the stack was cancelled; run it again to pool the missing rows")
     if not reader.is_owner and batches.noted(server, batch, "growing"):
         raise GeneralError("the stack's producer has not submitted all its inputs")
-    rows = filter(None, (reader.record(index)[0].target for index in range(reader.size)))
-    stack = Stack.of(first := next(rows))
-    batches.note(
-        server, batch, "stacked", stack.finish(itertools.chain([first], rows), reader.size)
-    )
+    first = next(filter(None, (reader.record(index)[0].target for index in indices)))
+    batches.note(server, batch, "stacked", Stack.of(first).finish(first, listed, reader.size))

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from operator import length_hint
-from typing import Any
+from typing import Any, cast
 
 from poolq.submit.key_patterns import by_key, is_pattern
 from poolq_shared.checks import flag
@@ -13,7 +13,7 @@ from poolq_shared.config.model_config import ModelConfig
 from poolq_shared.config.volume_options import NO_OPTIONS
 from poolq_shared.errors import ParameterMismatch, invalid
 from poolq_shared.jobs.arguments import Arguments, as_input, common_arguments, path_of, with_input
-from poolq_shared.mapped import mapped
+from poolq_shared.mapped import Alike, mapped
 from poolq_shared.storage import outputs_of
 from poolq_shared.storage.locations import Location, locate
 
@@ -89,7 +89,8 @@ def jobs_like(inputs: Iterable[Any], like: Arguments, anonymous: bool) -> Iterab
     if like.options != NO_OPTIONS:
         return mapped(lambda _, x: with_input(like, x, anonymous), inputs)
     rest = like[1:]  # A batch of small arrays would notice `_replace`.
-    return mapped(lambda _, x: Arguments(as_input(x, anonymous), *rest), inputs)
+    kind = Alike if isinstance(inputs, Sequence) else mapped
+    return kind(lambda _, x: Arguments(as_input(x, anonymous), *rest), cast(Any, inputs))
 
 
 def with_masks(jobs: Iterable[Arguments], masks: Any, anonymous: bool) -> Iterable[Arguments]:

@@ -11,7 +11,7 @@ from poolq_shared.arrays.dtypes import FRACTIONAL
 from poolq_shared.config.volume_options import NO_OPTIONS
 from poolq_shared.errors import ParameterMismatch
 from poolq_shared.jobs.arguments import PATHS, Arguments, SliceList, name_of, path_of
-from poolq_shared.mapped import mapped
+from poolq_shared.mapped import Alike, mapped
 from poolq_shared.outputs.stack import check_stack
 from poolq_shared.outputs.target import Row, stored_path
 from poolq_shared.storage.locations import Location, Url, locate
@@ -58,7 +58,7 @@ def onto_stack(
             row = Row(index, id, concat=concat)
         return job.with_row(stack, row)
 
-    return mapped(with_row, jobs)
+    return Alike(with_row, jobs) if isinstance(jobs, Alike) else mapped(with_row, jobs)
 
 
 def without_clashes(jobs: Iterable[Arguments]) -> Iterable[Arguments]:

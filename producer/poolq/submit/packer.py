@@ -3,7 +3,7 @@
 import hashlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 
 from poolq.collect.collector import Collector
@@ -42,13 +42,17 @@ class PackCounter:
     def __init__(self, expected: int = 0, slots: int = 1, most: int = _PACK_JOBS) -> None:
         self._most = most
         self._expected = expected
-        self._shares = _REQUESTS_PER_SLOT * max(slots, 1)
+        self._slots = max(slots, 1)
         self.total = 0
         self.reset()
 
     def reset(self) -> None:
         self.jobs = self._bytes = 0
-        self._share = max(self._expected, self.total) // self._shares
+        share = max(self._expected, self.total) // (_REQUESTS_PER_SLOT * self._slots)
+        # Smaller packs of rows at both ends of a batch start its slots soon, and end them together.
+        edge = min(self.total, self._expected - self.total) if self._expected else self.total
+        rows = min(max(edge // self._slots, self._most // 2), self._most * _ROWS_PER_JOB)
+        self._most_jobs, self._most_rows = min(share, self._most), min(share, rows)
 
     def add(
         self,
@@ -64,10 +68,10 @@ class PackCounter:
         self.jobs += 1
         self._bytes += sent + returned + read * _PACK_BYTES // _PACK_READ_BYTES
         self._bytes += described * _PACK_BYTES // MAX_METADATA_BYTES
-        most = self._most * _ROWS_PER_JOB if is_row and read else self._most
+        most = self._most_rows if is_row and read else self._most_jobs
         # An array beyond one chunk is not copied, so it must go before the caller can change it.
         alone = sent > CHUNK or config.performance == "latency"
-        return alone or self.jobs >= self._share or self.jobs >= most or self._bytes >= _PACK_BYTES
+        return alone or self.jobs >= most or self._bytes >= _PACK_BYTES
 
 
 class Packer:
@@ -139,22 +143,27 @@ class Packer:
         if arrays:
             self._fields += to_fields(spec.index, arrays)
         self._room += room + _JOB_OVERHEAD
-        described, row = 0, None
         if target is not None:
             self._writes_files |= not by_worker and target.path != b""
-            if (row := target.row) is None:
-                described = len(encode(target.metadata))
-            else:
-                described = len(row.ids) + len(row.columns) + len(row.id) + len(row.source)
-                described += (
-                    len(spec.source) + len(target.path) + len(spec.key or "") + len(spec.poolings)
-                )
         read = (spec.x.nbytes if spec.x else spec.stamp[0]) if spec.stamp else 0
-        if (
-            self._counter.add(config, sent, output_bytes, read, described, row is not None)
-            or spec.tiling is not None
-        ):
+        is_row = target is not None and target.row is not None
+        is_full = self._counter.add(config, sent, output_bytes, read, _described(spec), is_row)
+        if is_full or spec.tiling is not None:
             self.record(block=block)
+
+    def append_rows(
+        self, specs: Iterable[JobSpec], like: JobSpec, pooling: Pooling, output_bytes: int
+    ) -> None:
+        """Unopened rows that differ from the last job, `like`, only in their files."""
+        add, config, shared = self._counter.add, self._config, _described(like) - len(like.source)
+        for spec in specs:
+            assert spec.stamp is not None
+            self._pooling = pooling
+            self._specs.append(spec)
+            self._room += output_bytes + _JOB_OVERHEAD
+            # Its id is its path as given, which is no longer than its source.
+            if add(config, 0, output_bytes, spec.stamp[0], shared + 2 * len(spec.source), True):
+                self.record()
 
     def _share(self, spec: JobSpec, arrays: Sequence[Array], room: int, block: bool) -> bool:
         """Finds the job a segment of shared memory, if there is one."""
@@ -209,6 +218,16 @@ class Packer:
         if self._writes_files and time.monotonic() - self._collected_at > _COLLECT_SECONDS:
             collector.refresh()
             self._collected_at = time.monotonic()
+
+
+def _described(spec: JobSpec) -> int:
+    """The bytes of those of its fields that can be long."""
+    if (target := spec.target) is None:
+        return 0
+    if (row := target.row) is None:
+        return len(encode(target.metadata))
+    own = len(row.ids) + len(row.columns) + len(row.id) + len(row.source)
+    return own + len(spec.source) + len(target.path) + len(spec.key or "") + len(spec.poolings)
 
 
 def gate_of(owner: str, config: ModelConfig) -> str:

@@ -30,6 +30,7 @@ from poolq_shared.ledger import recording
 from poolq_shared.ledger.connection import LedgerError, outages_until
 from poolq_shared.ledger.stores import CHUNK
 from poolq_shared.limits import MAX_REQUEST_BYTES
+from poolq_shared.mapped import Alike
 from poolq_shared.outputs import records
 from poolq_shared.outputs.matrix import Matrix
 from poolq_shared.outputs.records import UP_TO_DATE
@@ -77,6 +78,7 @@ class Submission:
         self._views = {config: self._view}
         self._stack: Matrix | None = None
         self._unopened: dict[ModelConfig | None, Unopened] = {}
+        self._last_row: tuple[JobSpec, Pooling, int] | None = None  # If the last job is unopened.
         self._kept_bytes = 0
         # The kind of the last job, if it was a small array, and what it was packed with.
         self._last: tuple[object, Tensor | None, Pooling, ModelConfig, int] | None = None
@@ -123,7 +125,12 @@ class Submission:
     ) -> None:
         """Records the whole batch, or nothing. A prepared job must need nothing of its source."""
         with self.dropped_on_error():
-            for job in jobs if is_looked_up else self.look_ahead(cast(Iterable[Arguments], jobs)):
+            if isinstance(jobs, Alike) and jobs and jobs[0].row is not None:
+                self._stack = matrix_for(voters_of(jobs)[0], self._config)
+                jobs = look_ahead(self._adding_plain_rows(jobs), self._view)
+            elif not is_looked_up:
+                jobs = self.look_ahead(cast(Iterable[Arguments], jobs))
+            for job in jobs:
                 if isinstance(job, PreparedJob):
                     self._append(job, self._load(job), block=True)
                 else:
@@ -132,7 +139,7 @@ class Submission:
 
     def add(self, arguments: Arguments) -> None:
         """Adds a job. A bad input becomes that job's outcome."""
-        x, packer = arguments.x, self._packer
+        x, packer, self._last_row = arguments.x, self._packer, None
         is_path = type(x) is not np.ndarray and isinstance(x, PATHS)
         if is_path and not self._apart and self._add_unopened(arguments):
             self._last = None
@@ -203,6 +210,18 @@ class Submission:
             return config, self._view
         return config, self._views.setdefault(config, WorkerView(self._session, config))
 
+    def _adding_plain_rows(self, jobs: Alike[Arguments]) -> Iterator[Arguments]:
+        """Gives the jobs for `add`. Those after one that stayed unopened take a shorter way."""
+        at = 0
+        while at < len(jobs):
+            yield jobs[at]
+            at += 1
+            if at == self.total and self._last_row is not None:  # No job is on its way to `add`.
+                like, pooling, output_bytes = self._last_row
+                specs = self._unopened[None].rows_after(like, jobs.inputs)
+                self._packer.append_rows(specs, like, pooling, output_bytes)
+                at = self.total
+
     def _add_unopened(self, arguments: Arguments) -> bool:
         """False if this process has to open it."""
         index, config = self._packer.total, arguments.config
@@ -226,6 +245,8 @@ class Submission:
             self._packer.append(JobSpec(index), arguments.pooling, config, settled=done)
         else:
             self._packer.append(spec, arguments.pooling, config, (), output_bytes)
+            if arguments.row and not arguments.row.concat and type(arguments.x) is not Url:
+                self._last_row = spec, arguments.pooling, output_bytes
         return True
 
     def _load(self, job: PreparedJob) -> Inputs:

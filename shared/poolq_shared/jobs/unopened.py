@@ -3,6 +3,7 @@
 import math
 import os
 import stat
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -20,7 +21,7 @@ from poolq_shared.jobs.recipe import recipe_by_name, settings_digest
 from poolq_shared.jobs.runners import Runners
 from poolq_shared.outputs import records
 from poolq_shared.outputs.matrix import Matrix
-from poolq_shared.outputs.target import RELEASED_RECIPE_LENGTH, Row, Target, stored_path
+from poolq_shared.outputs.target import RELEASED_RECIPE_LENGTH, TEXTS, Row, Target, stored_path
 from poolq_shared.pooling.pooling import AUTO
 from poolq_shared.storage import real_of
 from poolq_shared.storage.locations import Url
@@ -61,13 +62,14 @@ class Unopened:
         self._config, self._runners, self._stack = config, runners, stack
         self._like: tuple[object, ...] = ()
         self._settings = self._poolings = self._out = b""
-        self._row_bytes = 0
+        self._row_bytes = self._fresh_until = 0
         self._folder = lru_cache(maxsize=4096)(self._real_folder)
 
     def describe(self, index: int, arguments: Arguments) -> tuple[JobSpec, int, bool] | None:
         """Its spec, about its output's bytes, and whether it is done. None if it must be opened."""
-        if not index % _FRESH_JOBS:
+        if index >= self._fresh_until:
             self._folder.cache_clear()
+            self._fresh_until = index + _FRESH_JOBS
         if arguments.has_arrays:
             return None
         if (like := _settings_of(arguments)) != self._like:
@@ -77,7 +79,8 @@ class Unopened:
             self._poolings = encode_poolings(arguments.siblings)
         x, key, row = arguments.x, arguments.key, arguments.row
         is_url = type(x) is Url
-        if not (found := self._find_object(arguments) if is_url else self._find_file(x)):
+        found = self._find_object(arguments) if is_url else self._find_file(stored_path(x))
+        if not found:
             return None
         source, real, version = found
         spec = JobSpec(index, None, None, None, source, key, version[:2], is_url and x.anonymous)
@@ -94,6 +97,27 @@ class Unopened:
         by_worker = self._runners.can_write(out, real_of(out))  # Then Redis needs no room for it.
         spec.target = Target(stored_path(out), arguments.overwrite, by_worker, recipe)
         return spec, version[0] // _SHRINKS_BY if by_worker else version[0], there == recipe
+
+    def rows_after(self, like: JobSpec, inputs: Sequence[Any]) -> Iterator[JobSpec]:
+        """The specs of the jobs that follow one, and differ from it only in their `inputs`.
+
+        It stops at one for `describe`. This takes half the time, which a large fleet would notice.
+        """
+        target, settings, key = like.target, self._settings, like.key
+        if not (target and (row := target.row) and self._stack) or self._stack.has_rows:
+            return
+        for index in range(like.index + 1, min(len(inputs), like.index + _FRESH_JOBS)):
+            x = inputs[index]
+            if type(x) not in TEXTS or b":/" in (name := stored_path(x)):
+                return
+            if (found := self._find_file(name)) is None:
+                return
+            source, real, version = found
+            recipe = recipe_by_name(settings, real, version, key)
+            own = replace(target, recipe=recipe, row=replace(row, position=index, id=name))
+            yield replace(
+                like, index=index, source=source, stamp=version[:2], history=version[2:], target=own
+            )
 
     def _with_row(
         self, spec: JobSpec, arguments: Arguments, row: Row, real: bytes, version: _Version
@@ -119,9 +143,8 @@ class Unopened:
             return None
         return stored_path(arguments.x), stored_path(arguments.x), file.version
 
-    def _find_file(self, x: Any) -> tuple[bytes, bytes, _Version] | None:
+    def _find_file(self, name: bytes) -> tuple[bytes, bytes, _Version] | None:
         """Its path, its real path and its version, if it is a small file that workers may open."""
-        name = stored_path(x)
         at = name.rfind(b"/") + 1
         try:
             if (above := self._folder(name[:at])) is None:
@@ -129,7 +152,7 @@ class Unopened:
             status, last = os.lstat(name), name[at:]
             real = above[1] + last
             if not stat.S_ISREG(status.st_mode):
-                status, real = os.stat(name), os.fsencode(target := real_path(x))
+                status, real = os.stat(name), os.fsencode(target := real_path(os.fsdecode(name)))
                 if not (stat.S_ISREG(status.st_mode) and self._runners.can_open(target)):
                     return None
         except (OSError, ValueError):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from poolq_shared import formats
 from poolq_shared.arrays import boxes
 from poolq_shared.arrays.boxes import Shape
+from poolq_shared.arrays.dtypes import Array
 from poolq_shared.errors import NotAllocated
 from poolq_shared.formats import catalog, npy
 from poolq_shared.formats.interface import ArraySpec, WritableArray
@@ -29,6 +30,8 @@ from poolq_shared.storage.paths import remove
 
 # The rows of a table that are written, and later read, at once.
 _BLOCKS_IN_A_GROUP = 8
+
+_Run = list[int]  # Where rows go, where they lie in their block, and how many follow each other.
 
 
 class Findings(msgspec.Struct, omit_defaults=True):
@@ -46,21 +49,21 @@ def write_matrix(
     before_publishing: Callable[[Findings], None],
 ) -> None:
     """`name` is a private one, to work under."""
-    starts = [0, *itertools.accumulate(row.size for row in listed)]
-    wanted = {row.recipe for row in listed if row.size}
-    blocks = (b for b in blocks if not starts[-1] or any(span[0] in wanted for span in b.spans))
-    if (first := next(blocks, None)) is None:
+    places = _Places(listed)
+    total = places.starts[-1]
+    placed = ((runs, each.rows) for each in blocks if (runs := places.runs(each)) or not total)
+    if (first := next(placed, None)) is None:
         raise _rows_gone(target.file)
-    shape, dtype = first.rows.shape[1:], first.rows.dtype
-    chunks = max(1, min(starts[-1], rows_at_once(shape, dtype))), *shape
-    spec = ArraySpec((starts[-1], *shape), dtype, chunks, metadata_of(shape))
-    hashes = np.sort(np.fromiter(map(hash, spelt_ids(listed)), np.int64))
+    shape, dtype = first[1].shape[1:], first[1].dtype
+    chunks = max(1, min(total, rows_at_once(shape, dtype))), *shape
+    spec = ArraySpec((total, *shape), dtype, chunks, metadata_of(shape))
+    ids = itertools.chain.from_iterable(spelt_ids(listed))
+    hashes = np.sort(np.fromiter(map(hash, ids), np.int64))
     findings = Findings(int(np.sum(hashes[1:] == hashes[:-1])))
 
     def fill(writable: WritableArray) -> None:
-        findings.rows_not_finite = _fill(
-            writable, listed, starts, itertools.chain([first], blocks), target.file
-        )
+        rest = itertools.chain([first], placed)
+        findings.rows_not_finite = _fill(writable, total, rest, target.file)
 
     if formats.is_table(target.file):
         draft = outputs_of(target.file).draft(name)
@@ -81,33 +84,43 @@ def metadata_of(row: Shape) -> Metadata:
     return Metadata(UNNAMED * (1 + len(row)))
 
 
+class _Places:
+    """Where the rows of each recipe go."""
+
+    def __init__(self, listed: Sequence[Listed]) -> None:
+        self._recipes = [row.recipe for row in listed]
+        sizes = [1 if row.count is None else row.count for row in listed]
+        self.starts = [0, *itertools.accumulate(sizes)]
+        self._last = dict(zip(self._recipes, itertools.count()))
+        self._earlier = defaultdict[str, list[int]](list)  # A file may be an input twice.
+        for at, recipe in enumerate(self._recipes if len(self._last) < len(listed) else ()):
+            if at != self._last[recipe]:
+                self._earlier[recipe].append(at)
+
+    def runs(self, block: Block) -> list[_Run]:
+        recipes, counts, skipped, rows = block
+        at = self._last.get(recipes[0], -1) if len(rows) else -1
+        if at >= 0 and not self._earlier and self._recipes[at : at + len(recipes)] == recipes:
+            return [[self.starts[at] + skipped, 0, len(rows)]]
+        runs, here = list[_Run](), 0
+        for recipe, count in zip(recipes, counts, strict=True):
+            if count and recipe in self._last:
+                for at in (*self._earlier.get(recipe, ()), self._last[recipe]):
+                    to = self.starts[at] + skipped
+                    if runs and to - runs[-1][0] == here - runs[-1][1] == runs[-1][2]:
+                        runs[-1][2] += count
+                    else:
+                        runs.append([to, here, count])
+            here, skipped = here + count, 0
+        return runs
+
+
 def _fill(
-    writable: WritableArray,
-    listed: Sequence[Listed],
-    starts: list[int],
-    blocks: Iterator[Block],
-    path: Location,
+    writable: WritableArray, total: int, placed: Iterator[tuple[list[_Run], Array]], path: Location
 ) -> int:
     """Returns how many rows are not finite."""
-    # The entries of a recipe form a chain, since a file may be an input twice.
-    latest, earlier = dict[str, int](), list[int]()
-    for at, row in enumerate(listed):
-        earlier.append(latest.get(row.recipe, -1))
-        latest[row.recipe] = at
-    missing, not_finite = np.ones(starts[-1], bool), np.zeros(starts[-1], bool)
-    for spans, rows in blocks:
-        runs: list[list[int]] = []  # Where rows go, where they lie, and how many follow each other.
-        here = 0
-        for recipe, skipped, count in spans:
-            at = latest.get(recipe, -1)
-            while at >= 0:
-                to = starts[at] + skipped
-                if runs and (to, here) == (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]):
-                    runs[-1][2] += count
-                else:
-                    runs.append([to, here, count])
-                at = earlier[at]
-            here += count
+    missing, not_finite = np.ones(total, bool), np.zeros(total, bool)
+    for runs, rows in placed:
         is_finite = np.asarray(np.isfinite(rows).all(tuple(range(1, rows.ndim))))
         for to, here, count in runs:
             if missing[to : to + count].any():

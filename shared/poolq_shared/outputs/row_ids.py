@@ -56,8 +56,10 @@ def ids_of(name: bytes, count: int | None, ids: bytes) -> Sequence[Id]:
     return [text] if count is None else [f"{text}#{number}" for number in range(count)]
 
 
-def as_line(id: bytes) -> bytes:
-    return id.replace(b"\n", b"\\n").replace(b"\r", b"\\r") + b"\n"
+def as_lines(ids: Sequence[bytes]) -> bytes:
+    if b"\n" in (joined := b"".join(ids)) or b"\r" in joined:
+        ids = [id.replace(b"\n", b"\\n").replace(b"\r", b"\\r") for id in ids]
+    return b"\n".join([*ids, b""])
 
 
 def as_text(name: bytes | str) -> str:

@@ -5,10 +5,10 @@ it has invited. The matrix is made from those and from its own earlier version, 
 only the rows that it lacks.
 """
 
-import bisect
 import itertools
 import math
 import secrets
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
@@ -34,6 +34,7 @@ from poolq_shared.storage.locations import Location, private
 # Of the rows that are copied at once, and of a chunk in Zarr.
 _BLOCK_BYTES = 2**22
 _READ_AT_ONCE = 16
+_IDS_AT_ONCE = 4096
 
 
 class _Saved(msgspec.Struct, omit_defaults=True):
@@ -59,9 +60,11 @@ class Listed(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     columns: bytes = b""
 
     @classmethod
-    def of(cls, row: Row, recipe: str) -> Self:
+    def of(cls, target: Target) -> Self:
+        row = target.row
+        assert row is not None
         count = row.count if row.concat else None
-        return cls(row.position, row.id, recipe, count, row.ids, row.source, row.columns)
+        return cls(row.position, row.id, target.recipe, count, row.ids, row.source, row.columns)
 
     @property
     def size(self) -> int:
@@ -72,19 +75,24 @@ class Listed(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
         return ids_of(self.id, self.count, self.ids)
 
 
-def spelt_ids(listed: Sequence[Listed]) -> Iterator[bytes]:
-    """Of every row. Most jobs give one, under the name that they came with."""
-    for job in listed:
-        if job.count is None and not job.ids:
-            yield job.id
+def spelt_ids(listed: Sequence[Listed]) -> Iterator[Sequence[bytes]]:
+    """Of every row, some at a time. Most jobs give one, under the name that they came with."""
+    for at in range(0, len(listed), _IDS_AT_ONCE):
+        jobs = listed[at : at + _IDS_AT_ONCE]
+        if len(names := [job.id for job in jobs if job.count is None and not job.ids]) == len(jobs):
+            yield names
         else:
-            yield from (str(id).encode(errors="surrogateescape") for id in job.row_ids)
+            yield from (
+                [str(id).encode(errors="surrogateescape") for id in job.row_ids] for job in jobs
+            )
 
 
 class Block(NamedTuple):
     """Rows that follow each other, and whose they are."""
 
-    spans: list[tuple[str, int, int]]  # A recipe, the first of its rows that is here, and how many.
+    recipes: list[str]
+    counts: list[int]  # How many of each recipe's rows are here.
+    skipped: int  # The rows of the first recipe that come before the block.
     rows: Array
 
 
@@ -140,21 +148,20 @@ class RowStore:
         for saved in self._saved():
             counts = saved.counts or [1] * len(saved.recipes)
             rows = np.frombuffer(saved.data, DTYPES[saved.dtype]).reshape(sum(counts), *saved.shape)
-            yield Block([(r, 0, n) for r, n in zip(saved.recipes, counts, strict=True)], rows)
+            yield Block(saved.recipes, counts, 0, rows)
         if listed := self.listed():
-            ends = list(itertools.accumulate(row.size for row in listed))
+            starts = [0, *itertools.accumulate(row.size for row in listed)]
             with self.open_matrix() as old:
                 step = rows_at_once(old.shape[1:], old.dtype)
                 for start in range(0, old.shape[0] or 1, step):
-                    stop, spans = min(start + step, old.shape[0]), []
-                    for at in range(bisect.bisect_right(ends, start), len(ends)):
-                        if (first := ends[at] - listed[at].size) >= stop:
-                            break
-                        skipped = max(start - first, 0)
-                        spans.append(
-                            (listed[at].recipe, skipped, min(ends[at], stop) - first - skipped)
-                        )
-                    yield Block(spans, old.read(((start, stop), *boxes.whole(old.shape[1:]))))
+                    stop, first = min(start + step, old.shape[0]), bisect_right(starts, start) - 1
+                    own = range(first, bisect_left(starts, stop, hi=len(listed)))
+                    yield Block(
+                        [listed[at].recipe for at in own],
+                        [min(starts[at + 1], stop) - max(starts[at], start) for at in own],
+                        start - starts[first],
+                        old.read(((start, stop), *boxes.whole(old.shape[1:]))),
+                    )
 
     def open_matrix(self) -> AbstractContextManager[Source]:
         return formats.open_path(self._path, "embedding" if formats.is_table(self._path) else None)

@@ -5,7 +5,6 @@ import itertools
 import operator
 import secrets
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Self
@@ -22,7 +21,7 @@ from poolq_shared.host import threads
 from poolq_shared.outputs import records
 from poolq_shared.outputs.matrix import Matrix, RowKind
 from poolq_shared.outputs.matrix_file import Findings, metadata_of, write_matrix
-from poolq_shared.outputs.row_ids import as_line, as_text
+from poolq_shared.outputs.row_ids import as_lines, as_text
 from poolq_shared.outputs.rows import Listed, RowStore, spelt_ids
 from poolq_shared.outputs.target import RELEASED_RECIPE_LENGTH, Row, Target, stored_path
 from poolq_shared.storage import outputs_of, store_of
@@ -113,13 +112,11 @@ class Stack(Matrix):
         data = store_of(self._path).read(self._findings_file(records.recipe_of(self._path) or ""))
         return msgspec.msgpack.decode(data, type=Findings) if data else Findings()
 
-    def finish(self, targets: Iterable[Target], jobs: int) -> str:
+    def finish(self, first: Target, listed: list[Listed], jobs: int) -> str:
         """Takes those of its `jobs` that are OK, in order, and returns the matrix's recipe.
 
         The ids go before the matrix is replaced and come after it, so they never mislead.
         """
-        first = next(rest := iter(targets))
-        listed = [Listed.of(t.row, t.recipe) for t in itertools.chain([first], rest) if t.row]
         failures = jobs - len(listed)
         if first.row and first.row.joins:
             rows = {row.position: row for row in (*self._joined_by(first.row), *listed)}
@@ -168,7 +165,7 @@ class Stack(Matrix):
     def _write_ids(self, target: Target, listed: list[Listed]) -> None:
         draft = self._outputs.draft(self.rows.folder / secrets.token_hex(8))
         with draft.open("wb") as file:
-            file.writelines(map(as_line, spelt_ids(listed)))
+            file.writelines(map(as_lines, spelt_ids(listed)))
         records.publish(draft, target)
 
     def _paths(self) -> list[Location]:
