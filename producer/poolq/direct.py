@@ -128,13 +128,13 @@ def _by_shortcut(cupy: Any, x: Any, pooling: Any, mask: Any, indices: Any) -> An
             type(each) is cupy.ndarray and each.data.device_id == number and each.flags.c_contiguous
         ):
             return None
-    if (mask is not None and mask.dtype != bool) or (
+    if (mask is not None and mask.dtype.kind not in "biu") or (
         indices is not None and indices.shape != x.shape
     ):
         return None
-    mask_shape, mask_at = (None, 0) if mask is None else (mask.shape, mask.data.ptr)
+    like, mask_at = ((None, 1), 0) if mask is None else ((mask.shape, mask.itemsize), mask.data.ptr)
     index_type, indices_at = (None, 0) if indices is None else (indices.dtype, indices.data.ptr)
-    if run := shortcut(pooling, x.shape, x.dtype, mask_shape, number, index_type):
+    if run := shortcut(pooling, x.shape, x.dtype, number, *like, index_type):
         with suppress(MemoryError):
             y = cupy.ndarray(run.shape, run.dtype)
             run(x.data.ptr, y.data.ptr, mask_at, indices_at)
@@ -226,11 +226,12 @@ def shortcut(
     pooling: Pooling,
     shape: Shape,
     dtype: DType,
-    mask_shape: Shape | None,
     number: int,
+    mask_shape: Shape | None,
+    mask_bytes: int,
     index_type: DType | None = None,
 ) -> Any:
-    """The GPU's shortcut for arrays of this kind, or None. A mask has only to be made bool."""
+    """The GPU's shortcut for arrays of this kind, or None. A mask holds bool or integers."""
     x, mask = np.broadcast_to(np.empty((), dtype), shape), None
     resolved = plan_of(pooling, shape, dtype)
     if mask_shape is not None:
@@ -244,7 +245,7 @@ def shortcut(
     problem = resolved.problem
     if problem.dtype != dtype or str(problem.index_dtype) != str(index_type):
         return None
-    return gpu_engine(number).shortcut(resolved, None if mask is None else mask.shape)
+    return gpu_engine(number).shortcut(resolved, None if mask is None else mask.shape, mask_bytes)
 
 
 def pooler_for(config: ModelConfig) -> Pooler:

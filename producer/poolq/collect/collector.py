@@ -81,7 +81,7 @@ class Collector(OutcomeReader):
 
     def conclude(self) -> StatusCode:
         """Writes a finished batch's files. Gives OK, or the first failure by index."""
-        unwritten = [index for index in range(self.size) if self._collected.get(index, True)]
+        unwritten = self._unwritten(range(self.size))
         self.write_files(unwritten)
         doubtful = range(self.size) if self._stack_error else unwritten
         return next(filter(None, map(self.status, doubtful)), StatusCode.OK)
@@ -204,9 +204,15 @@ class Collector(OutcomeReader):
         elif self.is_owner and target:
             self._collect(entry, [each for each in results if not each.tensors or each.file_target])
             indices = [each.index for each in results] if self.size >= _SHELVED_FROM else []
-            if indices and not any(map(self._collected.get, indices, itertools.repeat(True))):
-                return self._keep(dict.fromkeys(indices, Shelf.of(entry)))
+            if indices and not self._unwritten(indices):
+                return self._keep(dict.fromkeys(indices, Shelf(entry)))
         return super()._note(entry)
+
+    def _unwritten(self, indices: Sequence[int]) -> list[int]:
+        """Those that are not known to be OK and in their files."""
+        return [
+            *itertools.compress(indices, map(self._collected.get, indices, itertools.repeat(1)))
+        ]
 
     def while_waiting(self) -> None:
         for tiles in list(self.tiles.values()):

@@ -1,31 +1,30 @@
 """`Shelf`: the outcomes of a pack whose files are written, at a tenth of their size."""
 
 import zlib
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Self
+from functools import lru_cache, partial
 
+from poolq_shared.host.threads import on_a_spare_thread
 from poolq_shared.ledger.batches import Entry
-from poolq_shared.wire.messages import Report, Result, decode_report, encode
+from poolq_shared.wire.messages import Report, Result, decode_report
 
 
-@dataclass(eq=False, slots=True)
 class Shelf:
     """A batch of a million files keeps each job's outcome, and seldom looks at it again."""
 
-    entry: Entry  # Without its report.
-    report: bytes
-
-    @classmethod
-    def of(cls, entry: Entry) -> Self:
-        return cls(entry._replace(report=Report([])), zlib.compress(encode(entry.report), 1))
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry._replace(report=Report([]), encoded=b"")
+        self._encoded = partial(bytes, entry.encoded)
+        on_a_spare_thread(self._compress)  # One thread is all that a large fleet has to feed it.
 
     def record(self, index: int) -> tuple[Result, Entry]:
-        results, entry = _unpacked(self)
+        results, entry = self._unpacked()
         return results[index], entry
 
+    def _compress(self) -> None:
+        self._encoded = partial(zlib.decompress, zlib.compress(self._encoded(), 1))
 
-@lru_cache(maxsize=8)
-def _unpacked(shelf: Shelf) -> tuple[dict[int, Result], Entry]:
-    report = decode_report(zlib.decompress(shelf.report))
-    return {result.index: result for result in report.results}, shelf.entry._replace(report=report)
+    @lru_cache(maxsize=8)  # noqa: B019 - the last few may stay.
+    def _unpacked(self) -> tuple[dict[int, Result], Entry]:
+        report = decode_report(self._encoded())
+        results = {result.index: result for result in report.results}
+        return results, self._entry._replace(report=report)

@@ -29,7 +29,8 @@ _PACK_BYTES = 2 * CHUNK
 # A stack's files cost the least of all jobs, so a request takes this many times as many.
 _ROWS_PER_JOB = 4
 # Files that workers read do not pass through Redis.
-_PACK_READ_BYTES = 2**26
+_READ_WEIGHT = _PACK_BYTES / 2**26
+_DESCRIBED_WEIGHT = _PACK_BYTES / MAX_METADATA_BYTES
 # Requests for each slot of the fleet, so that a small batch still spreads evenly.
 _REQUESTS_PER_SLOT = 4
 # How often finished outputs are written while a batch is still being submitted.
@@ -47,11 +48,11 @@ class PackCounter:
         self.reset()
 
     def reset(self) -> None:
-        self.jobs = self._bytes = 0
+        self.jobs, self._bytes = 0, 0.0
         share = max(self._expected, self.total) // (_REQUESTS_PER_SLOT * self._slots)
-        # Smaller packs of rows at both ends of a batch start its slots soon, and end them together.
-        edge = min(self.total, self._expected - self.total) if self._expected else self.total
-        rows = min(max(edge // self._slots, self._most // 2), self._most * _ROWS_PER_JOB)
+        # Packs of rows are long, so the last ones shrink, and the slots end together.
+        left = self._expected - self.total if self._expected > self.total else self.total
+        rows = min(max(left // self._slots, self._most // 2), self._most * _ROWS_PER_JOB)
         self._most_jobs, self._most_rows = min(share, self._most), min(share, rows)
 
     def add(
@@ -66,8 +67,7 @@ class PackCounter:
         """Counts a job by its bytes, and says whether the request must go now."""
         self.total += 1
         self.jobs += 1
-        self._bytes += sent + returned + read * _PACK_BYTES // _PACK_READ_BYTES
-        self._bytes += described * _PACK_BYTES // MAX_METADATA_BYTES
+        self._bytes += sent + returned + read * _READ_WEIGHT + described * _DESCRIBED_WEIGHT
         most = self._most_rows if is_row and read else self._most_jobs
         # An array beyond one chunk is not copied, so it must go before the caller can change it.
         alone = sent > CHUNK or config.performance == "latency"
@@ -156,11 +156,12 @@ class Packer:
     ) -> None:
         """Unopened rows that differ from the last job, `like`, only in their files."""
         add, config, shared = self._counter.add, self._config, _described(like) - len(like.source)
+        room = output_bytes + _JOB_OVERHEAD
         for spec in specs:
             assert spec.stamp is not None
             self._pooling = pooling
             self._specs.append(spec)
-            self._room += output_bytes + _JOB_OVERHEAD
+            self._room += room
             # Its id is its path as given, which is no longer than its source.
             if add(config, 0, output_bytes, spec.stamp[0], shared + 2 * len(spec.source), True):
                 self.record()

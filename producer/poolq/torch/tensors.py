@@ -40,10 +40,10 @@ def pool_tensors(
     with torch.cuda.device(number), stream(torch.cuda.current_stream(number)):
         is_plain = indices is None and x.is_contiguous()
         if is_plain and (mask is None or not (mask.is_floating_point() or mask.is_complex())):
-            mask_shape = None if mask is None else tuple(mask.shape)
-            if run := direct.shortcut(pooling, tuple(x.shape), dtype_of(x), mask_shape, number):
+            like = (None, 1) if mask is None else (tuple(mask.shape), mask.element_size())
+            if run := direct.shortcut(pooling, tuple(x.shape), dtype_of(x), number, *like):
                 y = x.new_empty(run.shape, dtype=_TYPES[run.dtype])
-                kept = None if mask is None else mask.bool().contiguous()
+                kept = None if mask is None else mask.contiguous()
                 run(x.data_ptr(), y.data_ptr(), 0 if kept is None else kept.data_ptr())
                 return y
         return _the_long_way(x, pooling, mask, indices)

@@ -60,7 +60,7 @@ def each(
         team.run(lambda: run(take()))
     else:
         for item in first[1:]:
-            _on_a_spare_thread(partial(run, item))
+            on_a_spare_thread(partial(run, item))
         for item in first[:1]:
             run(item)
         for _ in first:
@@ -70,7 +70,7 @@ def each(
         raise errors[0]
 
 
-def _on_a_spare_thread(call: Callable[[], None]) -> None:
+def on_a_spare_thread(call: Callable[[], None]) -> None:
     """An executor's threads would hold up an exit for as long as a store is down."""
 
     def serve(inbox: SimpleQueue[Callable[[], None]]) -> None:

@@ -30,6 +30,7 @@ from poolq_shared.wire.messages import encode
 _described = lru_cache(maxsize=256)(pooling_to_dict)
 # Shorter than `RELEASED_RECIPE_LENGTH`, so that a recipe tells its kind.
 _DIGEST_BYTES = 15
+_BLANK_DIGEST = hashlib.blake2b(digest_size=_DIGEST_BYTES)
 
 
 def settings_digest(arguments: Arguments, config: ModelConfig) -> bytes:
@@ -50,8 +51,9 @@ def settings_digest(arguments: Arguments, config: ModelConfig) -> bytes:
 def recipe_by_name(settings: bytes, name: bytes, version: Sequence[int], key: str | None) -> str:
     """That of a file that need not have been opened. `name` is its real path, or its URL."""
     size, modified_ns, touched_ns, _ = version
-    data = encode((settings, name, size, modified_ns, touched_ns, key))
-    return hashlib.blake2b(data, digest_size=_DIGEST_BYTES).hexdigest()
+    digest = _BLANK_DIGEST.copy()
+    digest.update(encode((settings, name, size, modified_ns, touched_ns, key)))
+    return digest.hexdigest()
 
 
 def recipes_of(job: PreparedJob) -> list[str]:

@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     device: str | None
     started: float | None
     finished: float
+    encoded: bytes  # Its report.
 
 
 def unknown(name: str) -> NotFound:
@@ -153,6 +154,7 @@ def _entry(position: bytes, flat: list[bytes]) -> Entry:
         fields[b"device"].decode() or None,
         float(fields[b"started"]) if fields[b"started"] else None,
         float(fields[b"finished"]),
+        fields[b"report"],
     )
 
 

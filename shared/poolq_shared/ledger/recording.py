@@ -114,13 +114,13 @@ def _record_once(server: Server, new: NewRequest, budget: int, block: bool) -> N
     reserve = (new.batch, new.first, inputs, new.room, budget, new.gate)
     settled = {result.index for result in new.settled}
     refused = sum(result.status != StatusCode.OK for result in new.settled)
-    jobs = (job.index for job in new.jobs if job.index not in settled)
+    jobs = [str(job.index) for job in new.jobs if job.index not in settled]
     request = {
         "format": str(new.format),
         "id": new.id,
         "batch": new.batch,
         "inputs": inputs,
-        "jobs": " ".join(map(str, jobs)),
+        "jobs": " ".join(jobs),
         "gate": new.gate,
         "limit": str(routing.limit),
         "routes": " ".join(routing.routes),

@@ -24,6 +24,7 @@ from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DTYPES, NAMES, Array, DType
 from poolq_shared.formats.interface import Source
 from poolq_shared.host import threads
+from poolq_shared.host.cores import own_cores
 from poolq_shared.outputs import records
 from poolq_shared.outputs.matrix import as_rows
 from poolq_shared.outputs.row_ids import Id, ids_of
@@ -43,7 +44,7 @@ class _Saved(msgspec.Struct, omit_defaults=True):
     recipes: list[str]
     dtype: str
     shape: Shape
-    data: bytes
+    data: memoryview
     counts: list[int] = []  # The rows of each recipe, unless each has one.
     ids: list[bytes] = []
 
@@ -101,6 +102,11 @@ class RowStore:
         self._path, self._store = path, store_of(path)
         self.folder = private(path, "rows")
 
+    @property
+    def threads(self) -> int:
+        """For its files. Workers are idle while a stack is finished."""
+        return max(self._store.threads, own_cores())
+
     @cached_property
     def recipes(self) -> dict[str, tuple[int, bytes]]:
         """Each with its count of rows, and its ids."""
@@ -132,7 +138,7 @@ class RowStore:
             arrays[0] if len(arrays) == 1 else as_rows(row, arrays)
             for row, (_, arrays) in zip(rows, jobs, strict=True)
         ]
-        data = b"".join([part.tobytes() for part in parts])
+        data = memoryview(b"".join([part.tobytes() for part in parts]))
         usual = next((at for at, row in enumerate(rows) if row.count), 0)
         saved = _Saved(
             [each.recipe for each, _ in jobs], NAMES[parts[usual].dtype], rows[usual].shape, data
@@ -168,11 +174,9 @@ class RowStore:
 
     def _saved(self) -> Iterator[_Saved]:
         places = [each for each in self._store.children(self.folder) if each.suffix == ".saved-1"]
-        step = min(_READ_AT_ONCE, self._store.threads)
+        step = min(_READ_AT_ONCE, self.threads)
         for at in range(0, len(places), step):
-            for data in threads.gather(
-                self._store.read, places[at : at + step], self._store.threads
-            ):
+            for data in threads.gather(self._store.read, places[at : at + step], step):
                 with suppress(msgspec.DecodeError):
                     yield msgspec.msgpack.decode(data or b"", type=_Saved)
 

@@ -159,7 +159,7 @@ class Stack(Matrix):
             ]
             files = store_of(self._path).children(self.rows.folder)
             steps += [partial(self._outputs.remove, each) for each in set(files) - set(kept)]
-            threads.each(operator.call, steps, self._outputs.threads)
+            threads.each(operator.call, steps, self.rows.threads)
         return recipe
 
     def _write_ids(self, target: Target, listed: list[Listed]) -> None:

@@ -137,6 +137,17 @@ def test_it_runs_on_the_current_stream_and_copies_nothing():
 
 
 @on_each_device
+@pytest.mark.parametrize("kind", [torch.uint8, torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("shape", [(5, 7, 70), (3, 900, 400)])
+def test_any_bit_of_a_masks_integer_keeps_its_token(device, kind, shape):
+    x, mask = tokens(device, torch.float32, shape)
+    high = mask.to(kind) << (8 * kind.itemsize - 2)
+    for pooling in (MEAN, Pooling("max", 3, stride=1, layout="NWC")):
+        found, wanted = (poolq_torch.pool(x.detach(), pooling, mask=m) for m in (high, mask > 0))
+        torch.testing.assert_close(found, wanted, equal_nan=True)
+
+
+@on_each_device
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("kind", [torch.int64, torch.bool, torch.float32])
 def test_without_autograd_it_gives_the_same(device, dtype, kind):

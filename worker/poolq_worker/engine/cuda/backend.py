@@ -30,7 +30,7 @@ class CudaBackend:
         self.runner = lru_cache(maxsize=_PROBLEMS)(Runner)
 
     def run(self, problem: Problem, operands: Operands, threads: int = 1) -> str:
-        return self.runner(problem, operands.x.data.device_id)(addresses_of(operands))
+        return self.runner(problem, operands.x.data.device_id, 1)(addresses_of(operands))
 
     def normalize(self, y: Any, axis: int, out: Any) -> None:
         """Gives the vectors of a plain `y` length 1, in `out`."""
@@ -43,15 +43,15 @@ class CudaBackend:
 class Runner:
     """Serves one problem with a shared kernel, until its own has been compiled on the side."""
 
-    def __init__(self, problem: Problem, device: int) -> None:
-        self._problem, self._device = problem, device
+    def __init__(self, problem: Problem, device: int, mask_bytes: int) -> None:
+        self._problem, self._device, self._mask_bytes = problem, device, mask_bytes
         is_large = math.prod(problem.in_shape) * problem.dtype.itemsize >= _LARGE_BYTES
         self._at_once = is_large and os.environ.get("POOLQ_COMPILE") == "always"
         self._calls_left = _EARNING_CALLS if is_large and not self._at_once else math.inf
         self._launches: dict[int, Launch] = {}
 
     def __call__(self, addresses: Addresses) -> str:
-        x, y, _, indices = addresses  # A mask is read by the byte, so its address does not matter.
+        x, y, _, indices = addresses  # A mask is never read in packs.
         bits = x | y | indices | _MAX_ALIGNMENT
         alignment = bits & -bits
         if (launch := self._launches.get(alignment)) is None:
@@ -72,6 +72,7 @@ class Runner:
             has["MultiProcessorCount"],
             dedicated,
             has["MaxSharedMemoryPerMultiprocessor"],
+            self._mask_bytes,
         )
         return Launch(choose(self._problem, target), self._device)
 

@@ -81,10 +81,10 @@ class CudaEngine:
         except MemoryError as error:
             raise self._out_of_memory(levels[0].plan, error) from error
 
-    def shortcut(self, plan: Plan, mask_shape: Shape | None) -> Shortcut | None:
+    def shortcut(self, plan: Plan, mask_shape: Shape | None, mask_bytes: int) -> Shortcut | None:
         """`mask_shape` is that of an aligned mask."""
         is_open = has_shortcut(plan, mask_shape)
-        return Shortcut(self._backend, plan, self._number) if is_open else None
+        return Shortcut(self._backend, plan, self._number, mask_bytes) if is_open else None
 
     def on_stream(self, stream: Any) -> AbstractContextManager[object]:
         """Makes another library's stream the current one. That library sets the device."""

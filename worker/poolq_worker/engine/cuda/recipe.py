@@ -33,6 +33,7 @@ class Hardware(NamedTuple):
     processors: int
     dedicated: bool  # Whether the kernel will serve this problem alone, with constant sizes.
     shared_bytes: int = 2**16  # Of one processor.
+    mask_bytes: int = 1  # Of one element. Making a tokenizer's mask bool would take a kernel more.
 
     def widest(self, dtype: DType) -> int:
         """The elements that one instruction can move."""
@@ -83,6 +84,7 @@ def build(
     sizes = write_sizes(problem, fields, target.dedicated)
     every = {
         "ALIGNMENT": target.alignment,
+        "FLAG": f"uint{8 * target.mask_bytes}",
         **sizes.constants,
         **context_constants(problem),
         **constants,

@@ -29,7 +29,7 @@ def has_shortcut(plan: Plan, mask_shape: Shape | None) -> bool:
 
 
 class Shortcut:
-    def __init__(self, backend: CudaBackend, plan: Plan, device: int) -> None:
+    def __init__(self, backend: CudaBackend, plan: Plan, device: int, mask_bytes: int) -> None:
         self.shape, self.dtype = plan.output_shape, plan.problem.out_dtype
         self._normalize, problem = None, plan.problem
         if plan.unit_axis is not None:
@@ -38,10 +38,10 @@ class Shortcut:
             self._normalize = normalizer(
                 self.shape, plan.unit_axis, problem.out_dtype, self.dtype, device
             )
-        self._run = backend.runner(problem, device)
+        self._run = backend.runner(problem, device, mask_bytes)
 
     def __call__(self, x: int, y: int, mask: int = 0, indices: int = 0) -> None:
-        """Takes the addresses of arrays in C order, on the current device. A mask is of bool."""
+        """Takes the addresses of arrays in C order, on the current device."""
         if self._normalize is None:
             self._run((x, y, mask, indices))
         else:

@@ -3,6 +3,7 @@
 using In = IN;
 using Out = OUT;
 using Number = NUMBER;  // An element of `indices`.
+using Flag = FLAG;  // An element of `mask`.
 
 enum IndexMode { no_indices, image_indices, mask_indices };
 enum MaskMode { no_mask, element_mask, pixel_mask };
@@ -15,14 +16,14 @@ struct Settings {
 };
 
 #define PARAMETERS                                                                  \
-    const In* __restrict__ x, Out* __restrict__ y, const uint8* __restrict__ mask, \
+    const In* __restrict__ x, Out* __restrict__ y, const Flag* __restrict__ mask,  \
     Number* __restrict__ indices, void* scratch, const Sizes given, const Settings settings
 
 struct Context {
     const Shape& shape;
     const In* x;
     Out* y;
-    const uint8* mask;
+    const Flag* mask;
     Number* indices;
     const Settings& settings;
 
