@@ -81,7 +81,8 @@ class Collector(OutcomeReader):
 
     def conclude(self) -> StatusCode:
         """Writes a finished batch's files. Gives OK, or the first failure by index."""
-        unwritten = self._unwritten(range(self.size))
+        is_written = len(self._collected) == self.size and not any(self._collected.values())
+        unwritten = [] if is_written else self._unwritten(range(self.size))
         self.write_files(unwritten)
         doubtful = range(self.size) if self._stack_error else unwritten
         return next(filter(None, map(self.status, doubtful)), StatusCode.OK)
@@ -184,7 +185,7 @@ class Collector(OutcomeReader):
         while self.refresh():
             pass
         with self._lock:
-            finished = self.records.keys() - self._collected.keys()
+            finished = set() if self.settled else self.records.keys() - self._collected.keys()
             self.collect(finished if self.held is None else finished & self.held.copy(), keep=keep)
         return len(self._collected) > before
 

@@ -2,8 +2,9 @@
 
 import itertools
 import json
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from poolq_shared.errors import NotAllocated
 from poolq_shared.formats import catalog, npy
 from poolq_shared.formats.interface import ArraySpec, WritableArray
 from poolq_shared.formats.metadata import UNNAMED, Metadata
+from poolq_shared.host import threads
 from poolq_shared.outputs import records
 from poolq_shared.outputs.partial_output import filled_here
 from poolq_shared.outputs.row_ids import as_text
-from poolq_shared.outputs.rows import Block, Listed, rows_at_once, spelt_ids
+from poolq_shared.outputs.rows import Block, Listed, rows_at_once
 from poolq_shared.outputs.target import Target
 from poolq_shared.storage import outputs_of
 from poolq_shared.storage.locations import Location
@@ -30,6 +32,8 @@ from poolq_shared.storage.paths import remove
 
 # The rows of a table that are written, and later read, at once.
 _BLOCKS_IN_A_GROUP = 8
+# One is read and one is checked while one is written.
+_BLOCKS_AT_ONCE = 3
 
 _Run = list[int]  # Where rows go, where they lie in their block, and how many follow each other.
 
@@ -44,6 +48,7 @@ class Findings(msgspec.Struct, omit_defaults=True):
 def write_matrix(
     target: Target,
     listed: Sequence[Listed],
+    ids: Iterable[Sequence[bytes]],
     blocks: Iterator[Block],
     name: Location,
     before_publishing: Callable[[Findings], None],
@@ -57,8 +62,7 @@ def write_matrix(
     shape, dtype = first[1].shape[1:], first[1].dtype
     chunks = max(1, min(total, rows_at_once(shape, dtype))), *shape
     spec = ArraySpec((total, *shape), dtype, chunks, metadata_of(shape))
-    ids = itertools.chain.from_iterable(spelt_ids(listed))
-    hashes = np.sort(np.fromiter(map(hash, ids), np.int64))
+    hashes = np.sort(np.fromiter(map(hash, itertools.chain.from_iterable(ids)), np.int64))
     findings = Findings(int(np.sum(hashes[1:] == hashes[:-1])))
 
     def fill(writable: WritableArray) -> None:
@@ -89,8 +93,9 @@ class _Places:
 
     def __init__(self, listed: Sequence[Listed]) -> None:
         self._recipes = [row.recipe for row in listed]
-        sizes = [1 if row.count is None else row.count for row in listed]
-        self.starts = [0, *itertools.accumulate(sizes)]
+        self.starts: Sequence[int] = range(len(listed) + 1)
+        if listed[0].count is not None:  # With concat, each has one.
+            self.starts = [0, *itertools.accumulate(row.size for row in listed)]
         self._last = dict(zip(self._recipes, itertools.count()))
         self._earlier = defaultdict[str, list[int]](list)  # A file may be an input twice.
         for at, recipe in enumerate(self._recipes if len(self._last) < len(listed) else ()):
@@ -119,19 +124,29 @@ def _fill(
     writable: WritableArray, total: int, placed: Iterator[tuple[list[_Run], Array]], path: Location
 ) -> int:
     """Returns how many rows are not finite."""
-    missing, not_finite = np.ones(total, bool), np.zeros(total, bool)
-    for runs, rows in placed:
-        is_finite = np.asarray(np.isfinite(rows).all(tuple(range(1, rows.ndim))))
-        for to, here, count in runs:
-            if missing[to : to + count].any():
-                writable.write(
-                    ((to, to + count), *boxes.whole(rows.shape[1:])), rows[here : here + count]
-                )
+    missing, not_finite, turn = np.ones(total, bool), np.zeros(total, bool), threading.Lock()
+
+    def wanted() -> Iterator[tuple[list[_Run], Array]]:
+        for runs, rows in placed:
+            new = [[to, here, count] for to, here, count in runs if missing[to : to + count].any()]
+            for to, _, count in new:
                 missing[to : to + count] = False
+            yield new, rows
+            if not missing[-1:].any() and not missing.any():
+                return
+        raise _rows_gone(path)
+
+    def write(block: tuple[list[_Run], Array]) -> None:
+        runs, rows = block
+        is_finite = np.asarray(np.isfinite(rows).all(tuple(range(1, rows.ndim))))
+        with turn:
+            for to, here, count in runs:
+                box = ((to, to + count), *boxes.whole(rows.shape[1:]))
+                writable.write(box, rows[here : here + count])
                 not_finite[to : to + count] = ~is_finite[here : here + count]
-        if not missing[-1:].any() and not missing.any():
-            return int(not_finite.sum())
-    raise _rows_gone(path)
+
+    threads.each(write, wanted(), _BLOCKS_AT_ONCE)
+    return int(not_finite.sum())
 
 
 def _write_table(

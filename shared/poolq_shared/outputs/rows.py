@@ -24,7 +24,7 @@ from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DTYPES, NAMES, Array, DType
 from poolq_shared.formats.interface import Source
 from poolq_shared.host import threads
-from poolq_shared.host.cores import own_cores
+from poolq_shared.mapped import Mapped
 from poolq_shared.outputs import records
 from poolq_shared.outputs.matrix import as_rows
 from poolq_shared.outputs.row_ids import Id, ids_of
@@ -76,16 +76,14 @@ class Listed(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
         return ids_of(self.id, self.count, self.ids)
 
 
-def spelt_ids(listed: Sequence[Listed]) -> Iterator[Sequence[bytes]]:
-    """Of every row, some at a time. Most jobs give one, under the name that they came with."""
-    for at in range(0, len(listed), _IDS_AT_ONCE):
-        jobs = listed[at : at + _IDS_AT_ONCE]
-        if len(names := [job.id for job in jobs if job.count is None and not job.ids]) == len(jobs):
-            yield names
-        else:
-            yield from (
-                [str(id).encode(errors="surrogateescape") for id in job.row_ids] for job in jobs
-            )
+def spelt_ids(listed: Sequence[Listed]) -> Sequence[Sequence[bytes]]:
+    """Of every row, in groups. Most jobs give one, under the name that they came with."""
+    names = [job.id for job in listed if job.count is None and not job.ids]
+    if len(names) == len(listed):
+        return [names[at : at + _IDS_AT_ONCE] for at in range(0, len(names), _IDS_AT_ONCE)]
+    return Mapped(
+        lambda _, job: [str(id).encode(errors="surrogateescape") for id in job.row_ids], listed
+    )
 
 
 class Block(NamedTuple):
@@ -101,11 +99,6 @@ class RowStore:
     def __init__(self, path: Location) -> None:
         self._path, self._store = path, store_of(path)
         self.folder = private(path, "rows")
-
-    @property
-    def threads(self) -> int:
-        """For its files. Workers are idle while a stack is finished."""
-        return max(self._store.threads, own_cores())
 
     @cached_property
     def recipes(self) -> dict[str, tuple[int, bytes]]:
@@ -174,7 +167,7 @@ class RowStore:
 
     def _saved(self) -> Iterator[_Saved]:
         places = [each for each in self._store.children(self.folder) if each.suffix == ".saved-1"]
-        step = min(_READ_AT_ONCE, self.threads)
+        step = min(_READ_AT_ONCE, self._store.threads)
         for at in range(0, len(places), step):
             for data in threads.gather(self._store.read, places[at : at + step], step):
                 with suppress(msgspec.DecodeError):

@@ -5,6 +5,7 @@ import itertools
 import operator
 import secrets
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Self
@@ -18,6 +19,7 @@ from poolq_shared.errors import GeneralError, PoolqError, Unsupported
 from poolq_shared.formats import catalog
 from poolq_shared.formats.metadata import NO_METADATA
 from poolq_shared.host import threads
+from poolq_shared.host.cores import own_cores
 from poolq_shared.outputs import records
 from poolq_shared.outputs.matrix import Matrix, RowKind
 from poolq_shared.outputs.matrix_file import Findings, metadata_of, write_matrix
@@ -121,7 +123,7 @@ class Stack(Matrix):
         if first.row and first.row.joins:
             rows = {row.position: row for row in (*self._joined_by(first.row), *listed)}
             listed = [rows[position] for position in sorted(rows)]
-        encoded = msgspec.msgpack.encode(listed)
+        encoded, spelt = msgspec.msgpack.encode(listed), spelt_ids(listed)
         recipe = hashlib.blake2b(encoded, digest_size=16).hexdigest()
         matrix, *ids = (
             Target(stored_path(p), self._overwrite, recipe=recipe, options=first.options)
@@ -148,24 +150,25 @@ class Stack(Matrix):
                 write_matrix(
                     matrix,
                     listed,
+                    spelt,
                     blocks,
                     self.rows.folder / secrets.token_hex(8),
                     before_publishing,
                 )
             steps = [
-                partial(self._write_ids, target, listed)
+                partial(self._write_ids, target, spelt)
                 for target, old in zip(ids, old_ids, strict=True)
                 if is_new or not old or old.recipe != recipe
             ]
             files = store_of(self._path).children(self.rows.folder)
             steps += [partial(self._outputs.remove, each) for each in set(files) - set(kept)]
-            threads.each(operator.call, steps, self.rows.threads)
+            threads.each(operator.call, steps, max(self._outputs.threads, own_cores()))
         return recipe
 
-    def _write_ids(self, target: Target, listed: list[Listed]) -> None:
+    def _write_ids(self, target: Target, spelt: Iterable[Sequence[bytes]]) -> None:
         draft = self._outputs.draft(self.rows.folder / secrets.token_hex(8))
         with draft.open("wb") as file:
-            file.writelines(map(as_lines, spelt_ids(listed)))
+            file.writelines(map(as_lines, spelt))
         records.publish(draft, target)
 
     def _paths(self) -> list[Location]:

@@ -16,48 +16,68 @@ struct Sizes : Shape {
 
 constexpr int CHANNELS = ALONG ? 1 : PACK;
 
-// Merges this thread's taps of a window into `states`, with BATCH loads in flight at a time.
+// The taps that a thread has in flight at a time. One outside its window is the window's first.
+struct Batch {
+    Index at[BATCH];
+    bool inside[BATCH];
+    Flag flags[BATCH];
+};
+
+INLINE Batch locate(const Context& c, const Sizes& s, const Box& box, Index first, Index tap) {
+    const Index pitch_w = ALONG ? 1 : s.inner.value, pitch_h = s.w.size.value * pitch_w;
+    const Index pitch_d = s.h.size.value * pitch_h;
+    Batch batch;
+#pragma unroll
+    for (int b = 0; b < BATCH; ++b) {
+        Index rest = tap + b * s.team * s.parts;
+        const Index w = (RANK > 1 ? s.taps_w.peel(rest) : rest) * (ALONG ? PACK : 1);
+        const Index h = RANK > 2 ? s.taps_h.peel(rest) : RANK > 1 ? rest : 0;
+        const Index d = RANK > 2 ? rest : 0;
+        batch.inside[b] = w < box.w.count && h < box.h.count && d < box.d.count;
+        batch.at[b] = !batch.inside[b] ? first
+            : first + d * s.d.dilation.value * pitch_d + h * s.h.dilation.value * pitch_h
+                + w * s.w.dilation.value * pitch_w;
+        if constexpr (BY_PIXEL) batch.flags[b] = __ldg(c.mask + s.inner.divide(batch.at[b]));
+    }
+    return batch;
+}
+
+// Merges this thread's taps of a window into `states`. The next batch's flags travel with this
+// one's values, or each batch would wait for memory twice.
 INLINE void reduce_share(
     const Context& c, const Sizes& s, const Box& box, Index channel, Index member, State* states
 ) {
-    const Index pitch_w = ALONG ? 1 : s.inner.value, pitch_h = s.w.size.value * pitch_w;
-    const Index pitch_d = s.h.size.value * pitch_h;
-    const Index first = (box.outer * s.d.size.value + box.d.first) * pitch_d + box.h.first * pitch_h
-        + box.w.first * pitch_w + channel;
-    const Index members = s.team * s.parts;
-    const Index part = s.parts > 1 ? blockIdx.y : 0;
-    for (Index tap = part * s.team + member; tap < s.taps; tap += BATCH * members) {
+    const Index plane = box.outer * s.d.size.value + box.d.first;
+    const Index pixel = (plane * s.h.size.value + box.h.first) * s.w.size.value + box.w.first;
+    const Index first = pixel * (ALONG ? 1 : s.inner.value) + channel;
+    const Index step = BATCH * s.team * s.parts;
+    Index tap = (s.parts > 1 ? blockIdx.y : 0) * s.team + member;
+    Batch next;
+    if constexpr (BY_PIXEL) next = locate(c, s, box, first, tap);
+    for (; tap < s.taps; tap += step) {
+        const Batch batch = BY_PIXEL ? next : locate(c, s, box, first, tap);
         Pack<In, PACK> packs[BATCH];
-        Index at[BATCH];
-        bool inside[BATCH], kept[BATCH];
+        bool kept[BATCH];
 #pragma unroll
         for (int b = 0; b < BATCH; ++b) {
-            Index rest = tap + b * members;
-            const Index w = (RANK > 1 ? s.taps_w.peel(rest) : rest) * (ALONG ? PACK : 1);
-            const Index h = RANK > 2 ? s.taps_h.peel(rest) : RANK > 1 ? rest : 0;
-            const Index d = RANK > 2 ? rest : 0;
-            inside[b] = w < box.w.count && h < box.h.count && d < box.d.count;
-            at[b] = !inside[b] ? first
-                : first + d * s.d.dilation.value * pitch_d + h * s.h.dilation.value * pitch_h
-                    + w * s.w.dilation.value * pitch_w;
-            if constexpr (BY_PIXEL) kept[b] = inside[b] && c.keeps(In(), at[b]);
+            if constexpr (BY_PIXEL) kept[b] = batch.flags[b] != 0;
+            packs[b] = Pack<In, PACK>::load(c.x + (BY_PIXEL && !kept[b] ? first : batch.at[b]));
         }
-#pragma unroll
-        for (int b = 0; b < BATCH; ++b)
-            packs[b] = Pack<In, PACK>::load(c.x + (BY_PIXEL && !kept[b] ? first : at[b]));
+        if constexpr (BY_PIXEL) next = locate(c, s, box, first, tap + step);
 #pragma unroll
         for (int i = 0; i < PACK; ++i) {
-            State batch = Reducer::start();
+            State merged = Reducer::start();
 #pragma unroll
             for (int b = 0; b < BATCH; ++b) {
+                const Index at = batch.at[b] + i;
 #if BY_PIXEL
-                const State state = Reducer::step_if(kept[b], c, packs[b].values[i], at[b] + i);
+                const State state = Reducer::step_if(kept[b], c, packs[b].values[i], at);
 #else
-                const State state = Reducer::step(c, packs[b].values[i], at[b] + i);
+                const State state = Reducer::step(c, packs[b].values[i], at);
 #endif
-                batch = Reducer::merge(batch, inside[b] ? state : Reducer::start());
+                merged = Reducer::merge(merged, batch.inside[b] ? state : Reducer::start());
             }
-            states[i % CHANNELS] = Reducer::merge(states[i % CHANNELS], batch);
+            states[i % CHANNELS] = Reducer::merge(states[i % CHANNELS], merged);
         }
     }
 }
