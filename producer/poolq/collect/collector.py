@@ -185,7 +185,7 @@ class Collector(OutcomeReader):
         while self.refresh():
             pass
         with self._lock:
-            finished = set() if self.settled else self.records.keys() - self._collected.keys()
+            finished = {*itertools.filterfalse(self._collected.__contains__, self.records)}
             self.collect(finished if self.held is None else finished & self.held.copy(), keep=keep)
         return len(self._collected) > before
 

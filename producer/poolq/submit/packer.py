@@ -17,7 +17,7 @@ from poolq_shared.ledger.recording import NewRequest
 from poolq_shared.ledger.stores import CHUNK, Field, to_fields
 from poolq_shared.limits import MAX_BATCH_JOBS, MAX_METADATA_BYTES
 from poolq_shared.pooling.pooling import Pooling
-from poolq_shared.wire.messages import JobSpec, Result, encode
+from poolq_shared.wire.messages import Follower, Followers, JobSpec, Result, encode
 
 # What Redis spends on a job besides its tensors.
 _JOB_OVERHEAD = 256
@@ -151,20 +151,22 @@ class Packer:
         if is_full or spec.tiling is not None:
             self.record(block=block)
 
-    def append_rows(
-        self, specs: Iterable[JobSpec], like: JobSpec, pooling: Pooling, output_bytes: int
-    ) -> None:
-        """Unopened rows that differ from the last job, `like`, only in their files."""
-        add, config, shared = self._counter.add, self._config, _described(like) - len(like.source)
-        room = output_bytes + _JOB_OVERHEAD
-        for spec in specs:
-            assert spec.stamp is not None
-            self._pooling = pooling
-            self._specs.append(spec)
-            self._room += room
-            # Its id is its path as given, which is no longer than its source.
-            if add(config, 0, output_bytes, spec.stamp[0], shared + 2 * len(spec.source), True):
-                self.record()
+    def follow(self, settings: bytes, files: Iterable[Follower], output_bytes: int) -> None:
+        """Gives the last job as many of these followers as its request has room for."""
+        if not self._specs:
+            return
+        add, config, leader = self._counter.add, self._config, self._specs[-1]
+        shared, taken, is_full = _described(leader), list[Follower](), False
+        for file in files:
+            taken.append(file)
+            id, source, real, version = file
+            described = shared + len(id) + len(source) + len(real)
+            if is_full := add(config, 0, output_bytes, version[0], described, True):
+                break
+        leader.followers = Followers(settings, taken) if taken else None
+        self._room += len(taken) * (output_bytes + _JOB_OVERHEAD)
+        if is_full:
+            self.record()
 
     def _share(self, spec: JobSpec, arrays: Sequence[Array], room: int, block: bool) -> bool:
         """Finds the job a segment of shared memory, if there is one."""
@@ -184,7 +186,7 @@ class Packer:
 
     def record(self, *, block: bool = True) -> None:
         """Records the open pack, even if it is empty."""
-        collector, total, count = self._collector, self.total, len(self._specs)
+        collector, total, count = self._collector, self.total, self._counter.jobs
         if total > self._most_jobs:
             raise too_many_jobs()
         new = NewRequest(

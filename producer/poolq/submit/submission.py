@@ -78,7 +78,7 @@ class Submission:
         self._views = {config: self._view}
         self._stack: Matrix | None = None
         self._unopened: dict[ModelConfig | None, Unopened] = {}
-        self._last_row: tuple[JobSpec, Pooling, int] | None = None  # If the last job is unopened.
+        self._row_bytes: int | None = None  # Set if the last job is a row that others may follow.
         self._kept_bytes = 0
         # The kind of the last job, if it was a small array, and what it was packed with.
         self._last: tuple[object, Tensor | None, Pooling, ModelConfig, int] | None = None
@@ -127,7 +127,7 @@ class Submission:
         with self.dropped_on_error():
             if isinstance(jobs, Alike) and jobs and jobs[0].row is not None:
                 self._stack = matrix_for(voters_of(jobs)[0], self._config)
-                jobs = look_ahead(self._adding_plain_rows(jobs), self._view)
+                jobs = look_ahead(self._leaders(jobs), self._view)
             elif not is_looked_up:
                 jobs = self.look_ahead(cast(Iterable[Arguments], jobs))
             for job in jobs:
@@ -139,7 +139,7 @@ class Submission:
 
     def add(self, arguments: Arguments) -> None:
         """Adds a job. A bad input becomes that job's outcome."""
-        x, packer, self._last_row = arguments.x, self._packer, None
+        x, packer, self._row_bytes = arguments.x, self._packer, None
         is_path = type(x) is not np.ndarray and isinstance(x, PATHS)
         if is_path and not self._apart and self._add_unopened(arguments):
             self._last = None
@@ -210,16 +210,16 @@ class Submission:
             return config, self._view
         return config, self._views.setdefault(config, WorkerView(self._session, config))
 
-    def _adding_plain_rows(self, jobs: Alike[Arguments]) -> Iterator[Arguments]:
-        """Gives the jobs for `add`. Those after one that stayed unopened take a shorter way."""
+    def _leaders(self, jobs: Alike[Arguments]) -> Iterator[Arguments]:
+        """The jobs to `add`. After each, it adds those that can follow it."""
         at = 0
         while at < len(jobs):
             yield jobs[at]
             at += 1
-            if at == self.total and self._last_row is not None:  # No job is on its way to `add`.
-                like, pooling, output_bytes = self._last_row
-                specs = self._unopened[None].rows_after(like, jobs.inputs)
-                self._packer.append_rows(specs, like, pooling, output_bytes)
+            if at == self.total and self._row_bytes is not None:  # No job is on its way to `add`.
+                unopened = self._unopened[None]
+                files = unopened.followers(jobs.inputs, at)
+                self._packer.follow(unopened.settings, files, self._row_bytes)
                 at = self.total
 
     def _add_unopened(self, arguments: Arguments) -> bool:
@@ -246,7 +246,7 @@ class Submission:
         else:
             self._packer.append(spec, arguments.pooling, config, (), output_bytes)
             if arguments.row and not arguments.row.concat and type(arguments.x) is not Url:
-                self._last_row = spec, arguments.pooling, output_bytes
+                self._row_bytes = output_bytes
         return True
 
     def _load(self, job: PreparedJob) -> Inputs:

@@ -7,7 +7,6 @@ are made again, but stay poolq's own.
 import hashlib
 import os
 import secrets
-from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -22,15 +21,13 @@ from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.jobs.input_files import File
 from poolq_shared.jobs.meaning import lost_in_output
 from poolq_shared.jobs.prepared import PreparedJob
+from poolq_shared.outputs.target import RECIPE_BYTES, recipe_by_name
 from poolq_shared.pooling.pooling import pooling_to_dict
 from poolq_shared.storage.interface import UNLISTED, UNVERSIONED
 from poolq_shared.storage.locations import Url
 from poolq_shared.wire.messages import encode
 
 _described = lru_cache(maxsize=256)(pooling_to_dict)
-# Shorter than `RELEASED_RECIPE_LENGTH`, so that a recipe tells its kind.
-_DIGEST_BYTES = 15
-_BLANK_DIGEST = hashlib.blake2b(digest_size=_DIGEST_BYTES)
 
 
 def settings_digest(arguments: Arguments, config: ModelConfig) -> bytes:
@@ -48,20 +45,12 @@ def settings_digest(arguments: Arguments, config: ModelConfig) -> bytes:
     return hashlib.blake2b(encode((settings, repr(arguments.options))), digest_size=16).digest()
 
 
-def recipe_by_name(settings: bytes, name: bytes, version: Sequence[int], key: str | None) -> str:
-    """That of a file that need not have been opened. `name` is its real path, or its URL."""
-    size, modified_ns, touched_ns, _ = version
-    digest = _BLANK_DIGEST.copy()
-    digest.update(encode((settings, name, size, modified_ns, touched_ns, key)))
-    return digest.hexdigest()
-
-
 def recipes_of(job: PreparedJob) -> list[str]:
     """The one to write, and then another that its output may have."""
     file, arguments = job.file, job.arguments
     if file is None or file.version.inode in (UNVERSIONED, UNLISTED):
         return [
-            secrets.token_hex(_DIGEST_BYTES)
+            secrets.token_hex(RECIPE_BYTES)
         ]  # Nothing tells whether it is the one from last time.
     is_url, digest = isinstance(file.place, Url), settings_digest(arguments, job.config)
     if job.dataset:  # In place, no file's version has its scales.

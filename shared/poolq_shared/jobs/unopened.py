@@ -17,16 +17,23 @@ from poolq_shared.config.volume_options import NO_OPTIONS
 from poolq_shared.formats.metadata import NO_METADATA
 from poolq_shared.jobs.arguments import Arguments
 from poolq_shared.jobs.input_files import File, find
-from poolq_shared.jobs.recipe import recipe_by_name, settings_digest
+from poolq_shared.jobs.recipe import settings_digest
 from poolq_shared.jobs.runners import Runners
 from poolq_shared.outputs import records
 from poolq_shared.outputs.matrix import Matrix
-from poolq_shared.outputs.target import RELEASED_RECIPE_LENGTH, TEXTS, Row, Target, stored_path
+from poolq_shared.outputs.target import (
+    RELEASED_RECIPE_LENGTH,
+    TEXTS,
+    Row,
+    Target,
+    recipe_by_name,
+    stored_path,
+)
 from poolq_shared.pooling.pooling import AUTO
 from poolq_shared.storage import real_of
 from poolq_shared.storage.locations import Url
 from poolq_shared.storage.paths import real_path
-from poolq_shared.wire.messages import JobSpec, encode_poolings
+from poolq_shared.wire.messages import Follower, JobSpec, encode_poolings
 
 # A job on a larger file may have to be spread over the fleet, which takes its header.
 _LARGEST_BYTES = 2**25
@@ -61,7 +68,7 @@ class Unopened:
     def __init__(self, config: ModelConfig, runners: Runners, stack: Matrix | None) -> None:
         self._config, self._runners, self._stack = config, runners, stack
         self._like: tuple[object, ...] = ()
-        self._settings = self._poolings = self._out = b""
+        self.settings = self._poolings = self._out = b""
         self._row_bytes = self._fresh_until = 0
         self._folder = lru_cache(maxsize=4096)(self._real_folder)
 
@@ -75,7 +82,7 @@ class Unopened:
         if (like := _settings_of(arguments)) != self._like:
             if not _is_plain(arguments):
                 return None
-            self._like, self._settings = like, settings_digest(arguments, self._config)
+            self._like, self.settings = like, settings_digest(arguments, self._config)
             self._poolings = encode_poolings(arguments.siblings)
         x, key, row = arguments.x, arguments.key, arguments.row
         is_url = type(x) is Url
@@ -93,31 +100,21 @@ class Unopened:
         there = records.check_free(out, overwrite=arguments.overwrite)
         if len(there or "") == RELEASED_RECIPE_LENGTH:
             return None
-        recipe = recipe_by_name(self._settings, real, version, key)
+        recipe = recipe_by_name(self.settings, real, version, key)
         by_worker = self._runners.can_write(out, real_of(out))  # Then Redis needs no room for it.
         spec.target = Target(stored_path(out), arguments.overwrite, by_worker, recipe)
         return spec, version[0] // _SHRINKS_BY if by_worker else version[0], there == recipe
 
-    def rows_after(self, like: JobSpec, inputs: Sequence[Any]) -> Iterator[JobSpec]:
-        """The specs of the jobs that follow one, and differ from it only in their `inputs`.
-
-        It stops at one for `describe`. This takes half the time, which a large fleet would notice.
-        """
-        target, settings, key = like.target, self._settings, like.key
-        if not (target and (row := target.row) and self._stack) or self._stack.has_rows:
+    def followers(self, inputs: Sequence[Any], first: int) -> Iterator[Follower]:
+        """Of the row that was described last. It stops at an input that needs `describe`."""
+        if self._stack is None or self._stack.has_rows:
             return
-        for index in range(like.index + 1, min(len(inputs), like.index + _FRESH_JOBS)):
-            x = inputs[index]
-            if type(x) not in TEXTS or b":/" in (name := stored_path(x)):
+        for index in range(first, min(len(inputs), first + _FRESH_JOBS)):
+            if type(x := inputs[index]) not in TEXTS or b":/" in (name := stored_path(x)):
                 return
             if (found := self._find_file(name)) is None:
                 return
-            source, real, version = found
-            recipe = recipe_by_name(settings, real, version, key)
-            own = replace(target, recipe=recipe, row=replace(row, position=index, id=name))
-            yield replace(
-                like, index=index, source=source, stamp=version[:2], history=version[2:], target=own
-            )
+            yield name, *found
 
     def _with_row(
         self, spec: JobSpec, arguments: Arguments, row: Row, real: bytes, version: _Version
@@ -127,7 +124,7 @@ class Unopened:
         if not self._row_bytes:
             self._out = stored_path(arguments.out or b"")
             self._row_bytes = math.prod(kind.shape) * DTYPES[kind.dtype].itemsize
-        recipe = recipe_by_name(self._settings, real, version, spec.key)
+        recipe = recipe_by_name(self.settings, real, version, spec.key)
         row = replace(row, shape=kind[0], dtype=kind[1])
         target = spec.target = Target(
             self._out, arguments.overwrite, False, recipe, NO_METADATA, row

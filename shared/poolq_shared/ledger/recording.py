@@ -53,6 +53,11 @@ class NewRequest:
     def id(self) -> str:
         return f"{self.batch}:{self.first}"
 
+    @property
+    def indices(self) -> range:
+        followers = sum([len(job.followers.files) for job in self.jobs if job.followers])
+        return range(self.first, self.first + len(self.jobs) + followers)
+
     @cached_property
     def description(self) -> bytes:
         pooling = pooling_to_dict(self.pooling) if self.pooling else {}
@@ -114,13 +119,13 @@ def _record_once(server: Server, new: NewRequest, budget: int, block: bool) -> N
     reserve = (new.batch, new.first, inputs, new.room, budget, new.gate)
     settled = {result.index for result in new.settled}
     refused = sum(result.status != StatusCode.OK for result in new.settled)
-    jobs = [str(job.index) for job in new.jobs if job.index not in settled]
+    indices = new.indices
     request = {
         "format": str(new.format),
         "id": new.id,
         "batch": new.batch,
         "inputs": inputs,
-        "jobs": " ".join(jobs),
+        "jobs": " ".join([str(index) for index in indices if index not in settled]),
         "gate": new.gate,
         "limit": str(routing.limit),
         "routes": " ".join(routing.routes),
@@ -134,7 +139,7 @@ def _record_once(server: Server, new: NewRequest, budget: int, block: bool) -> N
         request["tiles"] = tiling.batch
     if new.parent:
         request["parent"] = new.parent
-    counts = (new.first, len(new.jobs), len(fields), len(settled), refused)
+    counts = (new.first, len(indices), len(fields), len(settled), refused)
     flags = (int(tiling is not None and tiling.fed), int(new.growing))
     report = Report([*new.settled])
     tally = tally_of(report) if settled else ""

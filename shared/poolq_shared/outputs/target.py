@@ -1,7 +1,9 @@
 """`Target`: the file that a job's output goes to. Requests hold it, so it is a stored format."""
 
+import hashlib
 import os
 import sys
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path, PosixPath
 from typing import Annotated
@@ -16,6 +18,7 @@ from poolq_shared.storage.locations import Location, Url, locate, private
 Hex = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{1,64}\Z")]
 # Of a recipe that depends on its input's header, as all of release 0.1.0's do. Others are shorter.
 RELEASED_RECIPE_LENGTH = 32
+RECIPE_BYTES = 15
 # No system opens a longer path, and cutting one keeps a full pack within MAX_REQUEST_BYTES.
 _LONGEST_PATH = 4200
 _ENCODING = sys.getfilesystemencoding()
@@ -77,6 +80,13 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 def _as_path(name: bytes) -> Location:
     """Each step of a pack asks for its jobs' files, and pathlib is slow."""
     return locate(name)
+
+
+def recipe_by_name(settings: bytes, name: bytes, version: Sequence[int], key: str | None) -> str:
+    """That of a file that need not have been opened. `name` is its real path, or its URL."""
+    size, modified_ns, touched_ns, _ = version
+    data = msgspec.msgpack.encode((settings, name, size, modified_ns, touched_ns, key))
+    return hashlib.blake2b(data, digest_size=RECIPE_BYTES).hexdigest()
 
 
 def stored_path(path: os.PathLike[str] | str | bytes | Url) -> bytes:

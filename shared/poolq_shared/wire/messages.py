@@ -5,11 +5,12 @@ added with a default; any other change needs a new `FORMAT`.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import Array
@@ -18,7 +19,7 @@ from poolq_shared.config.array_keys import NO_KEYS, ArrayKeys
 from poolq_shared.errors import NetworkNotRead, NotAllocated, OutOfBounds, PoolqError, Unsupported
 from poolq_shared.host.shared_memory import Place
 from poolq_shared.limits import MAX_LEVELS, MAX_REQUEST_BYTES
-from poolq_shared.outputs.target import Hex, Target
+from poolq_shared.outputs.target import Hex, Target, recipe_by_name
 from poolq_shared.pooling.pooling import Pooling, pooling_to_dict, require_poolings
 from poolq_shared.profile import Stage
 from poolq_shared.status import StatusCode
@@ -52,6 +53,20 @@ class Tiling(msgspec.Struct, frozen=True):
             raise NetworkNotRead(f"the request cannot be read: {error}") from error
 
 
+# A file's path as given, which is its id; its absolute path; its real one; and its `Version`.
+Follower = tuple[bytes, bytes, bytes, tuple[int, int, int, int]]
+
+
+class Followers(msgspec.Struct, array_like=True):
+    """The next rows of a stack, whose jobs differ from their leader's only in their files.
+
+    One producer names the files for a whole fleet, so it leaves the rest of their specs to workers.
+    """
+
+    settings: bytes  # The share of each recipe that they have in common.
+    files: list[Follower]
+
+
 class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     index: int
     x: Tensor | None = None  # None: the producer has not read the input, or could not.
@@ -73,6 +88,7 @@ class JobSpec(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc
     poolings: bytes = b""  # All of them, if they were given as a list. The request has the first.
     regions: Tensor | None = None
     keys: ArrayKeys = NO_KEYS  # What they name travels too, unless only the worker opens the job.
+    followers: Followers | None = None  # `decode_request` makes jobs of them.
 
     @property
     def place(self) -> Location:
@@ -195,7 +211,29 @@ def decode_request(data: bytes | None) -> Request:
         raise NetworkNotRead(f"the request cannot be read: {error}") from error
     for spec in request.jobs if request.format == 1 else ():  # Its levels share one pooling.
         spec.deeper = (request.pooling,) * min(spec.tile.deeper if spec.tile else 0, MAX_LEVELS)
+    request.jobs = [job for spec in request.jobs for job in _with_followers(spec)]
     return request
+
+
+def _with_followers(leader: JobSpec) -> Iterator[JobSpec]:
+    followers, leader.followers = leader.followers, None
+    yield leader
+    if followers is None:
+        return
+    if (target := leader.target) is None or (row := target.row) is None:
+        raise NetworkNotRead("the request cannot be read: only a row has followers")
+    for step, (id, source, real, version) in enumerate(followers.files, 1):
+        recipe = recipe_by_name(followers.settings, real, version, leader.key)
+        yield replace(
+            leader,
+            index=leader.index + step,
+            source=source,
+            stamp=version[:2],
+            history=version[2:],
+            target=replace(
+                target, recipe=recipe, row=replace(row, position=row.position + step, id=id)
+            ),
+        )
 
 
 def decode_report(data: bytes) -> Report:

@@ -268,6 +268,29 @@ def test_an_odd_npy_among_many_alike_is_read_right_or_fails_alone(fleet, tmp_pat
         np.testing.assert_allclose(each.output, arrays[each.index].mean(0), 1e-6)
 
 
+def test_rows_that_follow_each_other_are_named_resumed_and_retried_as_any(small, monkeypatch):
+    (folder := small.data / "followers").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(collector, "_SHELVED_FROM", 1)
+    arrays, names = RANDOM.random((700, 2, 4), np.float32), [f"{n}.npy" for n in range(700)]
+    for name, x in zip(names, arrays, strict=True):
+        np.save(name, x)
+    Path(names[40]).symlink_to(Path(names[40]).rename("target.npy"))
+    Path(names[41]).rename("away.npy")
+    names[43], arrays[43] = names[42], arrays[42]
+    inputs = [*names[:44], folder / names[44], f"file://{folder}/{names[45]}", *names[46:]]
+    ids = [*names[:44], *(str(folder / name) for name in names[44:46]), *names[46:]]
+
+    batch = small.client.map(inputs, OF_TOKENS, out="e.npy", stack=True)
+    assert [each.index for each in batch.outcomes(timeout=60) if each.status] == [41]
+    Path("away.npy").rename(names[41])
+    assert batch.retry_failed().wait(60) == StatusCode.OK
+    np.testing.assert_allclose(np.load("e.npy"), arrays.mean(1), 1e-6)
+    assert Path("e.ids.txt").read_text().splitlines() == ids
+    again = small.client.map(iter(inputs), OF_TOKENS, out="e.npy", stack=True)
+    assert {each.message for each in again.outcomes(timeout=60)} == {"the output was up to date"}
+
+
 def test_a_table_is_written_and_resumed_in_bounded_memory(here):
     rows = RANDOM.random((2048, 1, 1024), np.float32)
     words = (

@@ -192,7 +192,7 @@ def test_on_the_cpu_the_work_is_shared_among_pytorchs_own_threads(monkeypatch):
 
     monkeypatch.setattr(cpu_backend, "_run_share", watched)
     monkeypatch.setattr(cpu_backend.CpuBackend, "_is_due", lambda *_: True)
-    monkeypatch.setattr(threads, "_on_a_spare_thread", None)
+    monkeypatch.setattr(threads, "on_a_spare_thread", None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     torch.testing.assert_close(poolq_torch.pool(x, MEAN, mask=mask), by_hand(x, mask))
     assert len(seen) == 2

@@ -11,8 +11,9 @@ from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.rows import Listed
 from poolq_shared.outputs.stack import Stack
+from poolq_shared.outputs.target import Row, Target
 from poolq_shared.status import StatusCode
-from poolq_shared.wire.messages import FORMAT
+from poolq_shared.wire.messages import FORMAT, decode_request
 from tests import folder_sample, pyramid_sample, table_sample
 from tests import ledger_sample as sample
 from tests.marks import MAX2, assert_max2, plain
@@ -41,6 +42,19 @@ def test_finished_failed_running_held_and_queued_jobs_all_carry_on(version):
         np.testing.assert_allclose(fleet.client.job(job_id).result(60), expected, rtol=2e-3)
         expected = poolq.pool(sample.LARGE, sample.MASKED)
         np.testing.assert_allclose(fleet.client.job(tiled_id).result(60), expected, rtol=1e-5)
+
+
+def test_the_followers_of_format_2_become_jobs():
+    _, job = decode_request(
+        b"\x84\xa6format\x02\xa7pooling\x80\xa6config\x80\xa4jobs\x91\x83\xa5index\x07\xa6target"
+        b"\x82\xa4path\xc4\x06/e.npy\xa3row\x82\xa8position\x07\xa2id\xc4\x05a.npy\xa9followers"
+        b"\x92\xc4\x08settings\x91\x94\xc4\x05b.npy\xc4\t/in/b.npy\xc4\x0b/real/b.npy"
+        b"\x94\x05\x06\x07\x08"
+    ).jobs
+    assert (job.index, job.source, job.version) == (8, b"/in/b.npy", (5, 6, 7, 8))
+    assert job.target == Target(
+        b"/e.npy", recipe="0ac20ddb30420f23ce685b1917d70c", row=Row(8, b"b.npy")
+    )
 
 
 def test_a_batch_of_a_newer_format_is_not_implemented(fleet):

@@ -15,7 +15,7 @@ _BLOCK = 256
 # CUDA's limit on a grid's y.
 _MAX_PARTS = 65535
 # The bytes that a thread should have in flight, and the fewest and most loads that carry them.
-_FLIGHT_BYTES, _MASKED_FLIGHT_BYTES = 64, 128
+_FLIGHT_BYTES = 64
 _MIN_BATCH, _MAX_BATCH = 4, 16
 # The taps that each thread must be left with, for a split to pay for its second launch.
 _PART_TAPS = 32
@@ -46,10 +46,7 @@ def recipe(problem: Problem, target: Hardware) -> Recipe:
     packs = divide_up(problem.inner, pack)
     channel_blocks = divide_up(packs, WARP)
     width = divide_up(packs, channel_blocks)
-    only_mask = not problem.skip_nan and problem.nodata is None
-    by_pixel = only_mask and problem.mask_inner == 1 < problem.inner
-    flight = _MASKED_FLIGHT_BYTES if by_pixel else _FLIGHT_BYTES
-    batch = min(_MAX_BATCH, flight // (pack * problem.dtype.itemsize))
+    batch = min(_MAX_BATCH, _FLIGHT_BYTES // (pack * problem.dtype.itemsize))
     if taps < 2 * batch or reducer.effort > 2:
         batch = _MIN_BATCH
     # A team reads a window's row in whole lines of memory, as lone threads would not.
@@ -59,6 +56,8 @@ def recipe(problem: Problem, target: Hardware) -> Recipe:
     team, parts = _share(taps, width, batch, to_coalesce, spare)
     depth = _BLOCK // (width * team)
 
+    only_mask = not problem.skip_nan and problem.nodata is None
+    by_pixel = only_mask and problem.mask_inner == 1 < problem.inner
     divisors = map(Divisor, (width, channel_blocks, most_inside(h), taps_w))
     constants: dict[str, int | str] = {
         "REDUCER": reducer.type,
