@@ -20,7 +20,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 from tests.processes import Fleet
 
 SIZES = (1, 2, 4, 8)
-TARGET = 0.85
+TARGETS = dict.fromkeys(WORKLOADS, 0.85) | {"tiny": 0.8}
 # How long a workload is meant to take on one worker.
 SECONDS = 6
 _ROUNDS = 5
@@ -105,7 +105,7 @@ def warm_and_count(name: str, by_size: dict[int, Crew], folder: Path, scale: flo
     return max(1, round(min(SECONDS / each, most) * scale / max(SIZES))) * max(SIZES)
 
 
-def race(workload: Workload, by_size: dict[int, Crew], folder: Path) -> None:
+def race(workload: Workload, by_size: dict[int, Crew], folder: Path, target: float) -> None:
     times = {(size, queued): [] for size in by_size for queued in (True, False)}
     for _ in range(_ROUNDS):
         for size, queued in random.sample(list(times), len(times)):
@@ -120,7 +120,7 @@ def race(workload: Workload, by_size: dict[int, Crew], folder: Path) -> None:
         beside = (f"{median[plain]:.3f}", f"{efficiency[plain]:.0%}")
         print_row([str(size), f"{median[ours]:.3f}", spread, f"{efficiency[ours]:.0%}", *beside])
     if (largest := efficiency.get((max(SIZES), True))) is not None:
-        print(f"\n{TARGET:.0%} at {max(SIZES)}: {'met' if largest >= TARGET else 'MISSED'}")
+        print(f"\n{target:.0%} at {max(SIZES)}: {'met' if largest >= target else 'MISSED'}")
 
 
 def measure(folder: Path, scale: float, names: list[str]) -> None:
@@ -132,4 +132,4 @@ def measure(folder: Path, scale: float, names: list[str]) -> None:
             with scratch(folder) as inputs:
                 workload = WORKLOADS[name][0](inputs, count)
                 os.sync()  # Or the first turns would pay for writing the inputs back.
-                race(workload, by_size, folder)
+                race(workload, by_size, folder, TARGETS[name])

@@ -4,7 +4,7 @@
 
 Efficiency is one worker's time over N times that of N workers, each warm and on one core. Plain
 processes that call `poolq.pool` on the same files show what the host itself allows. A workload is
-sized from a sample, to take about 4 s on one worker. Contenders take turns, every result is
+sized from a sample, to take about 6 s on one worker. Contenders take turns, every result is
 checked, and a figure is the median of its rounds.
 """
 

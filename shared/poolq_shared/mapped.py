@@ -1,4 +1,4 @@
-"""`Mapped`: a sequence whose items are made when they are asked for."""
+"""Sequences whose items are made when they are asked for."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence

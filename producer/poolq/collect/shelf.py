@@ -14,7 +14,7 @@ class Shelf:
     def __init__(self, entry: Entry) -> None:
         self._entry = entry._replace(report=Report([]), encoded=b"")
         self._encoded = partial(bytes, entry.encoded)
-        on_a_spare_thread(self._compress)  # One thread is all that a large fleet has to feed it.
+        on_a_spare_thread(self._compress)  # A large fleet keeps the producer's own thread busy.
 
     def record(self, index: int) -> tuple[Result, Entry]:
         results, entry = self._unpacked()

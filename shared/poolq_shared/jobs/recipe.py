@@ -49,9 +49,7 @@ def recipes_of(job: PreparedJob) -> list[str]:
     """The one to write, and then another that its output may have."""
     file, arguments = job.file, job.arguments
     if file is None or file.version.inode in (UNVERSIONED, UNLISTED):
-        return [
-            secrets.token_hex(RECIPE_BYTES)
-        ]  # Nothing tells whether it is the one from last time.
+        return [secrets.token_hex(RECIPE_BYTES)]  # Nothing tells whether it is as last time.
     is_url, digest = isinstance(file.place, Url), settings_digest(arguments, job.config)
     if job.dataset:  # In place, no file's version has its scales.
         digest += encode([each.source.metadata for each in job.pyramids])

@@ -51,7 +51,7 @@ def test_a_shape_that_comes_back_earns_its_kernel_while_another_serves(monkeypat
     monkeypatch.delenv("POOLQ_COMPILE", raising=False)
     x, pooling = cupy.random.rand(8, 16, 121, 123, dtype="f4"), poolq.Pooling("max", 3, stride=2)
     wanted = poolq.pool(x.get(), pooling)
-    runner = gpu_engine(0).shortcut(plan_for(pooling, x), None)._run
+    runner = gpu_engine(0).shortcut(plan_for(pooling, x), None, 1)._run
 
     def is_dedicated():
         np.testing.assert_array_equal(poolq.pool(x, pooling).get(), wanted)

@@ -10,11 +10,11 @@ from poolq_worker.engine.cpu.codegen.axes import Axis, Taps, Window
 from poolq_worker.engine.cpu.codegen.memory import Memory
 from poolq_worker.engine.cpu.flow import Code, Variable
 from poolq_worker.engine.cpu.reducers.base import Reducer
-from poolq_worker.engine.cpu.spec import AXIS_FIELDS, OVERFLOWED, STRIP_TAPS, Spec
+from poolq_worker.engine.cpu.spec import AXIS_FIELDS, OVERFLOWED, Spec
 from poolq_worker.engine.cpu.values import State, Value, bits
 
-# How much of the input is asked for before it is read.
-_AHEAD_BYTES = 8192
+# How much of the input is asked for before it is read; or if pixels are wide, up to how many.
+_AHEAD_BYTES, _AHEAD_PIXELS = 8192, 16
 
 Read = Callable[[Value], State]
 Get = Callable[[Memory, Value, int], Value]
@@ -90,7 +90,7 @@ class Kernel:
         plane = self.h.size * row
         behind = (deep * plane).maximum(whole)
         below = (down * row).maximum(share)
-        beside = (across.minimum(STRIP_TAPS) * self.inner).maximum(share // down)
+        beside = (across.minimum(_AHEAD_PIXELS) * self.inner).maximum(share // down)
         is_shallow = (deep > 1) & (plane < whole * 2)
         return is_shallow.where(behind, (row < share).where(below, beside))
 
