@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-import duckdb
 import h5py
 import numpy as np
 import pyarrow as pa
@@ -37,6 +36,12 @@ def shard(path, rows=3, length=9, first=0, dtype=np.float32):
     arrays = {"hidden": x, "attention_mask": mask.astype(np.int64), "ids": np.arange(rows) + first}
     safetensors.numpy.save_file(arrays, path)
     return np.nanmean(x.astype(np.float64), 1)
+
+
+def in_duckdb(query):
+    import duckdb  # This module's GPU tests can do without.
+
+    return duckdb.sql(query).fetchall()
 
 
 def unit(vectors):
@@ -157,7 +162,7 @@ def test_a_table_has_its_manifests_columns_and_opens_elsewhere(here, monkeypatch
         ("y", (98,) * 3, "b.npy", None, "12", "lab", "g"),
     ]
     rows = [(id, list(vector), str(here / source), *rest) for id, vector, source, *rest in rows]
-    assert duckdb.sql("select * from 't.parquet'").fetchall() == rows
+    assert in_duckdb("select * from 't.parquet'") == rows
     names = ["id", "embedding", "source", "label", "code", "manifest_source", "dtype"]
     assert list(pytest.importorskip("pandas").read_parquet("t.parquet")) == names
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -304,7 +309,7 @@ def test_a_table_is_written_and_resumed_in_bounded_memory(here):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < Path("t.parquet").stat().st_size / 3
-    last = duckdb.sql("select id, embedding[1] from 't.parquet' offset 81919").fetchall()
+    last = in_duckdb("select id, embedding[1] from 't.parquet' offset 81919")
     assert last == [("39.npy#2047", rows[-1, 0, 0] + np.float32(39))]
 
 

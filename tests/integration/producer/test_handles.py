@@ -7,7 +7,6 @@ import pickle
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
-from jupyter_client.manager import start_new_kernel
 
 import poolq
 from poolq_shared.ledger.recording import room_taken
@@ -53,13 +52,16 @@ def test_keep_holds_on_to_shared_memory():
         )
 
 
-def test_progress_shows_in_a_notebook(served, tmp_path, monkeypatch):
+def test_progress_shows_in_a_notebook(fleet, tmp_path, monkeypatch):
+    from jupyter_client.manager import start_new_kernel
+
+    fleet.start("--nireq", 1)
     for name in ("JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path))
     manager, kernel = start_new_kernel()
     cell = f"""
 import poolq
-batch = poolq.connect({served.url!r}).map([[1, 2]] * 7, poolq.Pooling("max", 2))
+batch = poolq.connect({fleet.url!r}).map([[1, 2]] * 7, poolq.Pooling("max", 2))
 batch.wait(progress=True)
 print((await batch)[0])
 """

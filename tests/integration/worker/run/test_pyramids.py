@@ -1,8 +1,8 @@
 """`levels`, read back by a library that is not ours."""
 
-import ngff_zarr
 import numpy as np
 import pytest
+import zarr
 from PIL import Image
 
 import poolq
@@ -13,6 +13,8 @@ VOLUME = np.random.default_rng(0).integers(0, 2**16, (2, 21, 150, 131), np.uint1
 
 
 def assert_levels(path, source, pooling, count):
+    import ngff_zarr  # This module's GPU tests can do without.
+
     images = ngff_zarr.from_ngff_zarr(path).images
     assert len(images) == count + 1
     for image in images:
@@ -21,7 +23,20 @@ def assert_levels(path, source, pooling, count):
     return images
 
 
-def test_each_level_is_pooled_from_the_one_before_and_keeps_axes_and_units(small, folder):
+def test_each_level_is_pooled_from_the_one_before(small, folder):
+    np.save(folder / "x.npy", level := VOLUME[0])
+    pooling = Pooling("average", (2, 2, 2), ceil_mode=True)
+    out = small.client.submit(folder / "x.npy", pooling, out=folder / "y.ome.zarr", levels=4)
+    for number in range(5):
+        found = zarr.open_array(out.result(60) / str(number), mode="r")
+        np.testing.assert_array_equal(found[...], level, strict=True)
+        level = poolq.pool(level, pooling)
+
+
+@pytest.mark.parametrize("small", ["CPU"], indirect=True)
+def test_levels_keep_axes_and_units(small, folder):
+    import ngff_zarr
+
     image = ngff_zarr.to_ngff_image(
         VOLUME,
         dims=list("czyx"),
