@@ -33,7 +33,7 @@ from poolq_shared.storage.bucket_objects import (
     put_checked,
     recipe_in,
 )
-from poolq_shared.storage.bucket_work import BucketWork, taken_over
+from poolq_shared.storage.bucket_work import BucketWork, remove_late_chunks, taken_over
 from poolq_shared.storage.buckets import NOTE, Missing, request
 from poolq_shared.storage.interface import Bytes, Existing, finished_meanwhile, require_free
 from poolq_shared.storage.locations import ZARR_ROOTS, Location, Url, is_document
@@ -204,15 +204,20 @@ def _parts(place: Url, work: list[Url]) -> list[Url]:
 def _existing_zarr(place: Url, files: list[Url]) -> Existing | None:
     """A listing may miss what a run writes meanwhile, so it takes two to call a folder foreign."""
     found = _judge_zarr(place, files)
-    return _judge_zarr(place, BUCKETS.objects(place)) if found and found.recipe is None else found
+    if found and found.recipe is None:
+        return _judge_zarr(place, BUCKETS.objects(place), mends=True)
+    return found
 
 
-def _judge_zarr(place: Url, files: list[Url]) -> Existing | None:
+def _judge_zarr(place: Url, files: list[Url], *, mends: bool = False) -> Existing | None:
     if not files:
         return None
     for each in files:
         if each.parent == place and each.name in ZARR_ROOTS and (root := BUCKETS.get(each)):
-            return Existing(recipe_in(root.note or "", contents_of(place, files)))
+            recipe = recipe_in(root.note or "", contents_of(place, files))
+            if recipe is None and root.note and mends:
+                recipe = remove_late_chunks(place, files, root.note)
+            return Existing(recipe)
     return Existing("") if claim_of(place) else Existing(None, is_other_folder=True)
 
 

@@ -1,5 +1,6 @@
 """An unfinished output in a bucket: its chunks, and the marks of its tiles."""
 
+import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -22,10 +23,14 @@ from poolq_shared.storage.bucket_objects import (
     note_of,
     put,
     put_checked,
+    recipe_in,
 )
 from poolq_shared.storage.interface import Bytes, Range
 from poolq_shared.storage.locations import ZARR_ROOTS, Url, is_document
-from poolq_shared.storage.remote import REQUESTS, RemoteTree
+from poolq_shared.storage.remote import REQUESTS, RemoteTree, digest_of
+
+# Late chunks are sought among so many of an output's newest objects.
+_MOST_LATE = 4096
 
 
 class BucketWork(RemoteTree):
@@ -59,7 +64,7 @@ class BucketWork(RemoteTree):
         Of two that share a claim, the first one's chunk stays, since it may have recorded the ETag.
         A chunk that was read first is being added to.
         """
-        note = "" if key in self._read else self._claim.token
+        note = "" if key in self._read else _note_of_chunk(self._claim.token, self.root / key)
         self._written.append(
             put_checked(self.root / key, lambda: data, note, lambda found: self.require_claim())
         )
@@ -165,6 +170,30 @@ class BucketWork(RemoteTree):
         found = settled_claim(self.root, self._claim.recipe, self._claim.token)
         if found is None or found.claim.token != self._claim.token:
             raise taken_over(self.root)
+
+
+def remove_late_chunks(place: Url, files: list[Url], note: str) -> str | None:
+    """Gives the recipe in a root's `note`, if one run's chunks were all that spoilt its output.
+
+    A run that has lost its claim can still create chunks, even after the next run has finished.
+    """
+    newest = heapq.nlargest(_MOST_LATE, files, key=lambda each: each.known.version.modified_ns)
+    heads = threads.gather(lambda each: BUCKETS.get(each, (0, 1)), newest, REQUESTS)
+    by_token = defaultdict(set)
+    for each, head in zip(newest, heads, strict=True):
+        token = (head.note or "").partition("-")[0] if head else ""
+        if head and head.note == _note_of_chunk(token, each):
+            by_token[token].add(each)
+    for late in by_token.values():
+        if recipe := recipe_in(note, contents_of(place, set(files) - late)):
+            delete([*late])
+            return recipe
+    return None
+
+
+def _note_of_chunk(token: str, place: Url) -> str:
+    """A copy that a user puts elsewhere keeps its note, and must not pass for poolq's."""
+    return f"{token}-{digest_of(str(place)):x}"
 
 
 def taken_over(place: Url) -> NotFound:

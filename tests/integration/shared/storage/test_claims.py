@@ -47,6 +47,36 @@ def test_a_late_write_of_a_run_that_was_taken_over_replaces_nothing(bucket, plac
     assert {bucket.get("y.zarr/c/0"), bucket.get("y.zarr/c/1")} == {b"new"}
 
 
+@pytest.mark.parametrize("recipe", "ab")
+def test_chunks_that_a_run_creates_after_the_next_has_finished_are_removed(bucket, place, recipe):
+    old = begin(place, recipe)
+    assert close_claim(place, claim_of(place))
+    bucket_work.delete([claim_place(place)])
+    finish(begin(place, "a"), b"new")
+    old.write("c/1", b"old")
+    old.twin().write("c/7", b"old")
+    assert recipe_at(place) == "a"
+    assert bucket.names("y.zarr/") == ["y.zarr/c/0", "y.zarr/zarr.json"]
+
+
+def test_nothing_is_removed_from_an_output_that_its_user_added_to(bucket, place):
+    old = begin(place, "a")
+    finish(begin(place, "b"), b"new")
+    old.write("c/1", b"old")
+    bucket.put("y.zarr/notes.txt", b"mine")
+    assert recipe_at(place) is None
+    assert len(bucket.names("y.zarr/")) == 4
+
+
+def test_a_chunk_that_its_user_copied_from_another_output_stays(bucket, place):
+    finish(begin(place, "a"), b"new")
+    finish(begin(other := locate(bucket / "other.zarr"), "b"), b"other")
+    source = {"Bucket": place.host, "Key": (other / "c/0").key}
+    bucket.server.raw.copy_object(Bucket=place.host, Key=(place / "c/1").key, CopySource=source)
+    assert BUCKETS.get(place / "c/1").note
+    assert (recipe_at(place), bucket.get("y.zarr/c/1")) == (None, b"other")
+
+
 def test_a_run_that_ends_deletes_no_claim_of_the_next(bucket, place, monkeypatch):
     delete, begun = bucket_work.delete, []
 
