@@ -185,7 +185,7 @@ class Collector(OutcomeReader):
         while self.refresh():
             pass
         with self._lock:
-            finished = {*itertools.filterfalse(self._collected.__contains__, self.records)}
+            finished = self.records.keys() - self._collected.keys()
             self.collect(finished if self.held is None else finished & self.held.copy(), keep=keep)
         return len(self._collected) > before
 
@@ -362,8 +362,7 @@ def assembly_for(blueprint: Blueprint, target: Target | None) -> DiskAssembly | 
 
 def _is_written(result: Result) -> bool:
     """By its worker, or by an earlier run."""
-    target = result.target
-    return not (result.tensors or result.tiling or target is None or not target.path)
+    return not (result.tensors or result.tiling or result.file_target is None)
 
 
 def _tiles_gone() -> NotAllocated:

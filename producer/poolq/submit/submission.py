@@ -125,12 +125,7 @@ class Submission:
     ) -> None:
         """Records the whole batch, or nothing. A prepared job must need nothing of its source."""
         with self.dropped_on_error():
-            if isinstance(jobs, Alike) and jobs and jobs[0].row is not None:
-                self._stack = matrix_for(voters_of(jobs)[0], self._config)
-                jobs = look_ahead(self._leaders(jobs), self._view)
-            elif not is_looked_up:
-                jobs = self.look_ahead(cast(Iterable[Arguments], jobs))
-            for job in jobs:
+            for job in jobs if is_looked_up else self.look_ahead(cast(Iterable[Arguments], jobs)):
                 if isinstance(job, PreparedJob):
                     self._append(job, self._load(job), block=True)
                 else:
@@ -192,9 +187,12 @@ class Submission:
         return prepare(arguments, *self._config_and_view(arguments), self._stack)
 
     def look_ahead(self, jobs: Iterable[Arguments]) -> Iterable[Arguments]:
-        voters, jobs = voters_of(jobs)
+        """Leaves out the rows that have followed a job, once that is added."""
+        voters, every = voters_of(jobs)
         self._stack = matrix_for(voters, self._config)
-        return look_ahead(jobs, self._view)
+        if self._stack is not None and isinstance(jobs, Alike):
+            every = self._leaders(jobs)
+        return look_ahead(every, self._view)
 
     def flush(self) -> None:
         self._packer.flush()
