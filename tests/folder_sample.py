@@ -14,7 +14,7 @@ import numpy as np
 from poolq_shared.arrays.boxes import slices
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
-from poolq_shared.outputs.rows import Listed
+from poolq_shared.outputs.row_list import Listed, RowList
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Row, Target
 from poolq_shared.pooling.pooling import Pooling, pooling_to_dict
@@ -57,7 +57,7 @@ def fill(folder):
     rows = [(row(folder, position), values) for position, values in enumerate(VALUES)]
     stack = Stack.of(rows[0][0])
     stack.rows.save(rows[::2])
-    stack.finish(rows[0][0], [Listed.of(each) for each, _ in rows[::2]], 3)
+    stack.finish(rows[0][0], RowList(Listed.of(each) for each, _ in rows[::2]), 3)
     stack.rows.save(rows[1:2])
 
 

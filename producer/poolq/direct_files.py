@@ -23,7 +23,8 @@ from poolq_shared.jobs.run_here import Pooler, run_into_file, run_into_memory
 from poolq_shared.jobs.runners import ThisProcess
 from poolq_shared.outputs import records
 from poolq_shared.outputs.records import UP_TO_DATE
-from poolq_shared.outputs.rows import Listed, RowStore
+from poolq_shared.outputs.row_list import Listed, RowList
+from poolq_shared.outputs.rows import RowStore
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Target
 from poolq_shared.profile import Stage, Stopwatch, profile_of, totals
@@ -59,7 +60,7 @@ def run_direct(
     if stack and rows and targets:
         try:
             rows.save()
-            stack.finish(targets[0], list(map(Listed.of, targets)), len(jobs))
+            stack.finish(targets[0], RowList(map(Listed.of, targets)), len(jobs))
         except PoolqError as error:
             return [
                 o if o.status else Outcome(o.index, error.status, error.message) for o in outcomes

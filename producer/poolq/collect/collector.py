@@ -19,7 +19,7 @@ from poolq_shared.ledger.connection import Server
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
 from poolq_shared.outputs.matrix import as_rows
-from poolq_shared.outputs.rows import Listed
+from poolq_shared.outputs.row_list import RowList
 from poolq_shared.outputs.target import Target
 from poolq_shared.status import StatusCode
 from poolq_shared.tiling.assembly import Assembly, MemoryAssembly
@@ -55,7 +55,7 @@ class Collector(OutcomeReader):
         self.held: set[int] | None = None
         self._taken = 0
         self._stack_error: PoolqError | None = None
-        self._listed: dict[int, Listed | None] = {}  # The rows of its stack, until that is written.
+        self._listed = RowList()  # The rows of its stack, until that is written.
         # None stands for a job that is OK and whose file is written, as its record says.
         self._collected: dict[int, Outcome | None] = {}
         self._unfreed: dict[int, Callable[[], None]] = {}  # For outputs that Redis was to keep.
@@ -199,7 +199,7 @@ class Collector(OutcomeReader):
         target = next(filter(None, (result.file_target for result in results)), None)
         self.is_stack |= target is not None and target.row is not None
         if self.is_stack:
-            self._listed |= {r.index: Listed.of(r.target) if r.target else None for r in results}
+            self._listed.add(entry.report.listed)
         if self.is_owner and isinstance(self._assembly, DiskAssembly):
             self._collect(entry, results)
         elif self.is_owner and target:
@@ -223,7 +223,8 @@ class Collector(OutcomeReader):
         """Outputs are freed only once they are safe here, so an interruption loses none."""
         with self._lock:
             results = [result for result in results if result.index not in self._collected]
-            if not self.on_collected and all(map(_is_written, results)):
+            are_written = entry.report.is_all_saved or all(map(_is_written, results))
+            if are_written and not self.on_collected:
                 self._collected.update(dict.fromkeys([result.index for result in results]))
                 return
             wanted = [(result.index, result.tensors) for result in results]
@@ -345,7 +346,7 @@ class Collector(OutcomeReader):
                 self.collect_finished()
                 try:
                     write_stack(self, self._listed)
-                    self._listed.clear()
+                    self._listed = RowList()
                 except PoolqError as error:
                     self._stack_error = error
                 self._stack_written = True

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from numbers import Real
 from typing import Any
@@ -72,6 +72,9 @@ class OutcomeReader:
         found = self.records[index]
         return found.record(index) if isinstance(found, Shelf) else found
 
+    def has_cancelled(self) -> bool:
+        return any(result.status == StatusCode.INFER_CANCELLED for result, _ in self._unshelved())
+
     def confirm(self, name: str) -> None:
         """Raises NotFound unless Redis holds every job that it is known to have recorded."""
         known = self.size
@@ -138,14 +141,15 @@ class OutcomeReader:
         while self.refresh():
             pass
         kept = defaultdict(list)
-        for result, entry in (
-            each for each in self.records.values() if not isinstance(each, Shelf)
-        ):
+        for result, entry in self._unshelved():
             if result.status != StatusCode.INFER_CANCELLED:
                 kept[entry.inputs if result.status else entry.outputs].append(result.index)
         for store, jobs in kept.items():
             if store:  # An output that its worker wrote has none.
                 batches.release(self.server, store, jobs)
+
+    def _unshelved(self) -> Iterator[tuple[Result, Entry]]:
+        return (each for each in self.records.values() if not isinstance(each, Shelf))
 
     def _note(self, entry: Entry) -> None:
         self._keep({result.index: (result, entry) for result in entry.report.results})

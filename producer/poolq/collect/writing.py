@@ -1,7 +1,6 @@
 """Writes the files of a batch whose outputs have come through Redis."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from poolq.collect.outcome_reader import OutcomeReader
 from poolq_shared.arrays.dtypes import Array
@@ -9,9 +8,9 @@ from poolq_shared.errors import GeneralError, InferCancelled, PoolqError
 from poolq_shared.ledger import batches
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
-from poolq_shared.outputs.rows import Listed, RowStore
+from poolq_shared.outputs.row_list import RowList
+from poolq_shared.outputs.rows import RowStore
 from poolq_shared.outputs.stack import Stack
-from poolq_shared.status import StatusCode
 from poolq_shared.wire.messages import Result
 
 # A job's arrays, none if its file is written; its complete tiles; or why neither can be had.
@@ -42,14 +41,12 @@ def write_outputs(results: Sequence[Result], fetched: Sequence[Fetched]) -> dict
     return errors
 
 
-def write_stack(reader: OutcomeReader, rows: Mapping[int, Listed | None]) -> None:
+def write_stack(reader: OutcomeReader, listed: RowList) -> None:
     """Writes the rows of a finished batch's OK jobs, unless some handle has done so."""
     server, batch, indices = reader.server, reader.batch, range(reader.size)
-    listed = [*filter(None, map(rows.get, indices))]
     if not listed or batches.noted(server, batch, "stacked"):
         return
-    others = itertools.filterfalse(rows.get, indices if len(listed) < len(indices) else ())
-    if any(reader.record(index)[0].status == StatusCode.INFER_CANCELLED for index in others):
+    if len(listed) < len(indices) and reader.has_cancelled():
         raise InferCancelled("the stack was cancelled; run it again to pool the missing rows")
     if not reader.is_owner and batches.noted(server, batch, "growing"):
         raise GeneralError("the stack's producer has not submitted all its inputs")

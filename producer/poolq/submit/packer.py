@@ -28,6 +28,7 @@ _PACK_JOBS = 256
 _PACK_BYTES = 2 * CHUNK
 # A stack's files cost the least of all jobs, so a request takes this many times as many.
 _ROWS_PER_JOB = 4
+_RAMP = 2
 # Files that workers read do not pass through Redis.
 _READ_WEIGHT = _PACK_BYTES / 2**26
 _DESCRIBED_WEIGHT = _PACK_BYTES / MAX_METADATA_BYTES
@@ -50,9 +51,10 @@ class PackCounter:
     def reset(self) -> None:
         self.jobs, self._bytes = 0, 0.0
         share = max(self._expected, self.total) // (_REQUESTS_PER_SLOT * self._slots)
-        # Packs of rows are long, so the last ones shrink, and the slots end together.
+        # Packs of rows are long, so they grow and shrink, and the slots start and end together.
         left = self._expected - self.total if self._expected > self.total else self.total
-        rows = min(max(left // self._slots, self._most // 2), self._most * _ROWS_PER_JOB)
+        rows = min(self.total // _RAMP, left) // self._slots
+        rows = min(max(rows, self._most // 2), self._most * _ROWS_PER_JOB)
         self._most_jobs, self._most_rows = min(share, self._most), min(share, rows)
 
     def add(

@@ -11,7 +11,7 @@ from poolq_shared.ledger.connection import Full, Server
 from poolq_shared.ledger.stores import to_fields, writes
 from poolq_shared.profile import Stage, Stopwatch
 from poolq_shared.status import StatusCode
-from poolq_shared.wire.messages import Report, Result, encode, tally_of
+from poolq_shared.wire.messages import Report, Result, encode_report, tally_of
 
 # base.lua's retention. It only matters if this process dies before its commit.
 _ORPHAN_SECONDS = 24 * 3600
@@ -127,7 +127,7 @@ def _commit_once(
         attempt.request,
         attempt.token,
         " ".join(map(str, jobs)),
-        encode(report),
+        encode_report(report),
         len(results),
         " ".join(str(result.index) for result in results if result.status != StatusCode.OK),
         " ".join(map(str, sorted(wanted.difference(result.index for result in results)))),

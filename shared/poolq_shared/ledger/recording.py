@@ -23,6 +23,7 @@ from poolq_shared.wire.messages import (
     Request,
     Result,
     encode,
+    encode_report,
     tally_of,
 )
 
@@ -143,7 +144,14 @@ def _record_once(server: Server, new: NewRequest, budget: int, block: bool) -> N
     flags = (int(tiling is not None and tiling.fed), int(new.growing))
     report = Report([*new.settled])
     tally = tally_of(report) if settled else ""
-    submit = (msgspec.json.encode(request), *counts, encode(report), *flags, tally, new.later)
+    submit = (
+        msgspec.json.encode(request),
+        *counts,
+        encode_report(report),
+        *flags,
+        tally,
+        new.later,
+    )
 
     if block and sum([len(chunk) for _, chunk in fields]) <= _HOPEFUL_BYTES:
         hopeful = [

@@ -4,7 +4,7 @@ import itertools
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,8 @@ from poolq_shared.host import threads
 from poolq_shared.outputs import records
 from poolq_shared.outputs.partial_output import filled_here
 from poolq_shared.outputs.row_ids import as_text
-from poolq_shared.outputs.rows import Block, Listed, rows_at_once
+from poolq_shared.outputs.row_list import RowList, hashes_of
+from poolq_shared.outputs.rows import Block, rows_at_once
 from poolq_shared.outputs.target import Target
 from poolq_shared.storage import outputs_of
 from poolq_shared.storage.locations import Location
@@ -47,23 +48,21 @@ class Findings(msgspec.Struct, omit_defaults=True):
 
 def write_matrix(
     target: Target,
-    listed: Sequence[Listed],
-    ids: Iterable[Sequence[bytes]],
+    listed: RowList,
     blocks: Iterator[Block],
     name: Location,
     before_publishing: Callable[[Findings], None],
 ) -> None:
     """`name` is a private one, to work under."""
     places = _Places(listed)
-    total = places.starts[-1]
+    total = places.total
     placed = ((runs, each.rows) for each in blocks if (runs := places.runs(each)) or not total)
     if (first := next(placed, None)) is None:
         raise _rows_gone(target.file)
     shape, dtype = first[1].shape[1:], first[1].dtype
     chunks = max(1, min(total, rows_at_once(shape, dtype))), *shape
     spec = ArraySpec((total, *shape), dtype, chunks, metadata_of(shape))
-    hashes = np.sort(np.fromiter(map(hash, itertools.chain.from_iterable(ids)), np.int64))
-    findings = Findings(int(np.sum(hashes[1:] == hashes[:-1])))
+    findings = Findings(listed.repeated_ids())
 
     def fill(writable: WritableArray) -> None:
         rest = itertools.chain([first], placed)
@@ -89,35 +88,41 @@ def metadata_of(row: Shape) -> Metadata:
 
 
 class _Places:
-    """Where the rows of each recipe go."""
+    """Where the rows of each recipe go. A file may be an input twice, and then has two places."""
 
-    def __init__(self, listed: Sequence[Listed]) -> None:
-        self._recipes = [row.recipe for row in listed]
-        self.starts: Sequence[int] = range(len(listed) + 1)
-        if listed[0].count is not None:  # With concat, each has one.
-            self.starts = [0, *itertools.accumulate(row.size for row in listed)]
-        self._last = dict(zip(self._recipes, itertools.count()))
-        self._earlier = defaultdict[str, list[int]](list)  # A file may be an input twice.
-        for at, recipe in enumerate(self._recipes if len(self._last) < len(listed) else ()):
-            if at != self._last[recipe]:
-                self._earlier[recipe].append(at)
+    def __init__(self, listed: RowList) -> None:
+        self._starts = np.cumsum(np.concatenate([[0], listed.sizes()]))
+        self.total = int(self._starts[-1])
+        self._recipes, hashes = listed.recipes()
+        self._jobs = np.argsort(hashes)
+        self._hashes = hashes[self._jobs]
+        self._has_twins = bool((self._hashes[1:] == self._hashes[:-1]).any())
 
     def runs(self, block: Block) -> list[_Run]:
-        recipes, counts, skipped, rows = block
-        at = self._last.get(recipes[0], -1) if len(rows) else -1
-        if at >= 0 and not self._earlier and self._recipes[at : at + len(recipes)] == recipes:
-            return [[self.starts[at] + skipped, 0, len(rows)]]
-        runs, here = list[_Run](), 0
-        for recipe, count in zip(recipes, counts, strict=True):
-            if count and recipe in self._last:
-                for at in (*self._earlier.get(recipe, ()), self._last[recipe]):
-                    to = self.starts[at] + skipped
-                    if runs and to - runs[-1][0] == here - runs[-1][1] == runs[-1][2]:
-                        runs[-1][2] += count
-                    else:
-                        runs.append([to, here, count])
-            here, skipped = here + count, 0
-        return runs
+        recipes = np.array(block.recipes, "S")
+        if len(block.rows) and not self._has_twins:  # Most blocks go into the matrix as they are.
+            at = self._jobs.take(self._hashes.searchsorted(hash(block.recipes[0])), mode="clip")
+            if np.array_equal(self._recipes[at : at + len(recipes)], recipes):
+                return [[int(self._starts[at]) + block.skipped, 0, len(block.rows)]]
+        counts = np.array(block.counts, int)
+        hashes, own = np.unique(hashes_of(block.recipes), return_index=True)
+        low, high = self._hashes.searchsorted(hashes), self._hashes.searchsorted(hashes, "right")
+        many = high - low
+        jobs = self._jobs[np.arange(many.sum()) + np.repeat(high - many.cumsum(), many)]
+        own = np.repeat(own, many)
+        (pairs,) = np.nonzero((self._recipes[jobs] == recipes[own]) & (counts[own] > 0))
+        pairs = pairs[np.argsort(jobs[pairs])]
+        jobs, own = jobs[pairs], own[pairs]
+        to = self._starts[jobs] + block.skipped * (own == 0)
+        return _joined(to, (counts.cumsum() - counts)[own], counts[own])
+
+
+def _joined(to: Array, here: Array, counts: Array) -> list[_Run]:
+    """Makes one run of those that follow each other, both in the matrix and in their block."""
+    is_first = np.ones(len(to), bool)
+    is_first[1:] = (np.diff(to) != counts[:-1]) | (np.diff(here) != counts[:-1])
+    (firsts,) = np.nonzero(is_first)
+    return [*np.stack([to[firsts], here[firsts], np.add.reduceat(counts, firsts)], 1).tolist()]
 
 
 def _fill(
@@ -150,7 +155,7 @@ def _fill(
 
 
 def _write_table(
-    draft: Path, spec: ArraySpec, listed: Sequence[Listed], fill: Callable[[WritableArray], None]
+    draft: Path, spec: ArraySpec, listed: RowList, fill: Callable[[WritableArray], None]
 ) -> None:
     """Rows come in any order and a table is written in one, so they pass through a .npy."""
     parquet, staged = catalog.load(catalog.PARQUET), draft.with_suffix(".npy")

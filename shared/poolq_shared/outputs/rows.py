@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from itertools import repeat
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -24,10 +24,9 @@ from poolq_shared.arrays.boxes import Shape
 from poolq_shared.arrays.dtypes import DTYPES, NAMES, Array, DType
 from poolq_shared.formats.interface import Source
 from poolq_shared.host import threads
-from poolq_shared.mapped import Mapped
 from poolq_shared.outputs import records
 from poolq_shared.outputs.matrix import as_rows
-from poolq_shared.outputs.row_ids import Id, ids_of
+from poolq_shared.outputs.row_list import Listed, decode_listed
 from poolq_shared.outputs.target import Row, Target
 from poolq_shared.storage import outputs_of, store_of
 from poolq_shared.storage.locations import Location, private
@@ -35,7 +34,6 @@ from poolq_shared.storage.locations import Location, private
 # Of the rows that are copied at once, and of a chunk in Zarr.
 _BLOCK_BYTES = 2**22
 _READ_AT_ONCE = 16
-_IDS_AT_ONCE = 4096
 
 
 class _Saved(msgspec.Struct, omit_defaults=True):
@@ -47,43 +45,6 @@ class _Saved(msgspec.Struct, omit_defaults=True):
     data: memoryview
     counts: list[int] = []  # The rows of each recipe, unless each has one.
     ids: list[bytes] = []
-
-
-class Listed(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """The rows that one job has in a finished matrix. Its fields are those of its `Row`."""
-
-    position: int
-    id: bytes
-    recipe: str
-    count: int | None = None  # Set with concat.
-    ids: bytes = b""
-    source: bytes = b""
-    columns: bytes = b""
-
-    @classmethod
-    def of(cls, target: Target) -> Self:
-        row = target.row
-        assert row is not None
-        count = row.count if row.concat else None
-        return cls(row.position, row.id, target.recipe, count, row.ids, row.source, row.columns)
-
-    @property
-    def size(self) -> int:
-        return 1 if self.count is None else self.count
-
-    @property
-    def row_ids(self) -> Sequence[Id]:
-        return ids_of(self.id, self.count, self.ids)
-
-
-def spelt_ids(listed: Sequence[Listed]) -> Sequence[Sequence[bytes]]:
-    """Of every row, in groups. Most jobs give one, under the name that they came with."""
-    names = [job.id for job in listed if job.count is None and not job.ids]
-    if len(names) == len(listed):
-        return [names[at : at + _IDS_AT_ONCE] for at in range(0, len(names), _IDS_AT_ONCE)]
-    return Mapped(
-        lambda _, job: [str(id).encode(errors="surrogateescape") for id in job.row_ids], listed
-    )
 
 
 class Block(NamedTuple):
@@ -177,8 +138,7 @@ class RowStore:
         """The rows of the finished matrix, if it is as poolq wrote it."""
         with suppress(OSError, msgspec.DecodeError):
             if recipe := records.recipe_of(self._path):
-                data = self._store.read(self.list_file(recipe)) or b""
-                return msgspec.msgpack.decode(data, type=list[Listed])
+                return decode_listed(self._store.read(self.list_file(recipe)) or b"")
         return []
 
     def list_file(self, recipe: str) -> Location:

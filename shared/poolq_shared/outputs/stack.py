@@ -5,7 +5,6 @@ import itertools
 import operator
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Self
@@ -23,8 +22,9 @@ from poolq_shared.host.cores import own_cores
 from poolq_shared.outputs import records
 from poolq_shared.outputs.matrix import Matrix, RowKind
 from poolq_shared.outputs.matrix_file import Findings, metadata_of, write_matrix
-from poolq_shared.outputs.row_ids import as_lines, as_text
-from poolq_shared.outputs.rows import Listed, RowStore, spelt_ids
+from poolq_shared.outputs.row_ids import as_text
+from poolq_shared.outputs.row_list import Listed, RowList
+from poolq_shared.outputs.rows import RowStore
 from poolq_shared.outputs.target import RELEASED_RECIPE_LENGTH, Row, Target, stored_path
 from poolq_shared.storage import outputs_of, store_of
 from poolq_shared.storage.interface import Existing, require_free
@@ -114,16 +114,15 @@ class Stack(Matrix):
         data = store_of(self._path).read(self._findings_file(records.recipe_of(self._path) or ""))
         return msgspec.msgpack.decode(data, type=Findings) if data else Findings()
 
-    def finish(self, first: Target, listed: list[Listed], jobs: int) -> str:
-        """Takes those of its `jobs` that are OK, in order, and returns the matrix's recipe.
+    def finish(self, first: Target, listed: RowList, jobs: int) -> str:
+        """Takes those of its `jobs` that are OK, and returns the matrix's recipe.
 
         The ids go before the matrix is replaced and come after it, so they never mislead.
         """
         failures = jobs - len(listed)
         if first.row and first.row.joins:
-            rows = {row.position: row for row in (*self._joined_by(first.row), *listed)}
-            listed = [rows[position] for position in sorted(rows)]
-        encoded, spelt = msgspec.msgpack.encode(listed), spelt_ids(listed)
+            listed = RowList([*self._joined_by(first.row), *listed])
+        encoded = listed.encode()
         recipe = hashlib.blake2b(encoded, digest_size=16).hexdigest()
         matrix, *ids = (
             Target(stored_path(p), self._overwrite, recipe=recipe, options=first.options)
@@ -147,16 +146,10 @@ class Stack(Matrix):
                 self._keep_fuller_matrix(listed, failures)
             if is_new := not old_matrix or old_matrix.recipe != recipe:
                 blocks = itertools.chain([block] if block else [], blocks)
-                write_matrix(
-                    matrix,
-                    listed,
-                    spelt,
-                    blocks,
-                    self.rows.folder / secrets.token_hex(8),
-                    before_publishing,
-                )
+                name = self.rows.folder / secrets.token_hex(8)
+                write_matrix(matrix, listed, blocks, name, before_publishing)
             steps = [
-                partial(self._write_ids, target, spelt)
+                partial(self._write_ids, target, listed)
                 for target, old in zip(ids, old_ids, strict=True)
                 if is_new or not old or old.recipe != recipe
             ]
@@ -165,10 +158,10 @@ class Stack(Matrix):
             threads.each(operator.call, steps, max(self._outputs.threads, own_cores()))
         return recipe
 
-    def _write_ids(self, target: Target, spelt: Iterable[Sequence[bytes]]) -> None:
+    def _write_ids(self, target: Target, listed: RowList) -> None:
         draft = self._outputs.draft(self.rows.folder / secrets.token_hex(8))
         with draft.open("wb") as file:
-            file.writelines(map(as_lines, spelt))
+            file.writelines(listed.id_lines())
         records.publish(draft, target)
 
     def _paths(self) -> list[Location]:
@@ -178,9 +171,10 @@ class Stack(Matrix):
     def _findings_file(self, recipe: str) -> Location:
         return self.rows.folder / f"{recipe}.findings-1"
 
-    def _keep_fuller_matrix(self, listed: list[Listed], failures: int) -> None:
+    def _keep_fuller_matrix(self, listed: RowList, failures: int) -> None:
         """A row stays if it is made as it was, or if one that is made anew has its id."""
-        old = self.rows.listed()
+        if not (old := self.rows.listed()):
+            return
         same = {row.recipe for row in old} & {row.recipe for row in listed}
         gone, new = (
             Counter(row.id for row in rows if row.recipe not in same) for rows in (old, listed)

@@ -19,6 +19,7 @@ from poolq_shared.config.array_keys import NO_KEYS, ArrayKeys
 from poolq_shared.errors import NetworkNotRead, NotAllocated, OutOfBounds, PoolqError, Unsupported
 from poolq_shared.host.shared_memory import Place
 from poolq_shared.limits import MAX_LEVELS, MAX_REQUEST_BYTES
+from poolq_shared.outputs.row_list import Listed
 from poolq_shared.outputs.target import Hex, Target, recipe_by_name
 from poolq_shared.pooling.pooling import Pooling, pooling_to_dict, require_poolings
 from poolq_shared.profile import Stage
@@ -140,11 +141,33 @@ class Result(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
         return self.target if self.target is not None and self.target.path else None
 
 
+class Saved(msgspec.Struct, array_like=True):
+    """Rows that lie in their stack's folder. A producer collects them from a whole fleet.
+
+    So their results are stored with no target, and `decode_report` gives each the first one's.
+    """
+
+    target: Target
+    listed: list[Listed]
+
+
 class Report(msgspec.Struct, array_like=True):
     """The results that one step of the ledger records. Its scripts write this form too."""
 
     results: list[Result]
     profiles: list[list[Stage]] = []
+    saved: Saved | None = None
+
+    @property
+    def is_all_saved(self) -> bool:
+        return self.saved is not None and len(self.saved.listed) == len(self.results)
+
+    @property
+    def listed(self) -> list[Listed]:
+        """The rows of its OK jobs, if they are those of a stack."""
+        shared, listed = (self.saved.target, self.saved.listed) if self.saved else (None, [])
+        targets = () if self.is_all_saved else (result.target for result in self.results)
+        return listed + [Listed.of(each) for each in targets if each and each is not shared]
 
 
 class Worker(msgspec.Struct, frozen=True):
@@ -236,11 +259,28 @@ def _with_followers(leader: JobSpec) -> Iterator[JobSpec]:
         )
 
 
+def encode_report(report: Report) -> bytes:
+    results, saved = [], None
+    for result in report.results:
+        if (target := result.target) and target.row and not (result.tensors or result.tiling):
+            saved = saved or Saved(target, [])
+            saved.listed.append(Listed.of(target))
+            results.append(replace(result, target=None))
+        else:
+            results.append(result)
+    return encode(Report(results, report.profiles, saved))
+
+
 def decode_report(data: bytes) -> Report:
     try:
-        return _decode_report(data)
+        report = _decode_report(data)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise NetworkNotRead(f"an outcome in Redis cannot be read: {error}") from error
+    if saved := report.saved:
+        for result in report.results:
+            if result.target is None and not result.status:
+                result.target = saved.target
+    return report
 
 
 def tally_of(report: Report) -> str:

@@ -9,7 +9,7 @@ import poolq
 from poolq_shared.arrays.boxes import slices
 from poolq_shared.outputs import records
 from poolq_shared.outputs.disk_assembly import DiskAssembly
-from poolq_shared.outputs.rows import Listed
+from poolq_shared.outputs.row_list import Listed, RowList
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Row, Target
 from poolq_shared.status import StatusCode
@@ -76,7 +76,7 @@ def test_outputs_stay_poolqs_and_unfinished_ones_carry_on(version, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "tiled.npy"), folder_sample.VALUES)
 
     rows = [folder_sample.row(tmp_path, position) for position in range(3)]
-    Stack.of(rows[0]).finish(rows[0], list(map(Listed.of, rows)), 3)
+    Stack.of(rows[0]).finish(rows[0], RowList(map(Listed.of, rows)), 3)
     np.testing.assert_array_equal(np.load(tmp_path / "stack.npy"), folder_sample.VALUES)
 
 
