@@ -132,7 +132,9 @@ class Batch(Handle):
 
     def _is_ready(self, position: int, ordered: bool) -> bool:
         collector = self._collector
-        return position in collector.records if ordered else position < len(collector.arrivals)
+        return (
+            position in collector.records if ordered else position < len(collector.records.arrivals)
+        )
 
     def _outcome_at(self, position: int, ordered: bool, deadline: float) -> Outcome:
         collector, name = self._collector, f"batch {self.id}"
@@ -140,7 +142,7 @@ class Batch(Handle):
             first = next((i for i in range(len(self)) if i not in collector.records), position)
             reason = batches.pending_reason(collector.server, self.id, first)
             raise reason or ResultNotReady(f"{name} is not finished")
-        index = position if ordered else collector.arrivals[position]
+        index = position if ordered else collector.records.arrivals[position]
         if collector.has_collected(index):
             return collector.glance(index)
         with outages_until(deadline):

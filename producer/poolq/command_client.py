@@ -72,8 +72,8 @@ class CommandClient(Client):
 
         def finished() -> bool:
             nonlocal written
-            collector.write_files(collector.arrivals[written:])
-            written = len(collector.arrivals)
+            collector.write_files(collector.records.arrivals[written:])
+            written = len(collector.records.arrivals)
             return written >= collector.size if index is None else index in collector.records
 
         is_recorded = index is not None or collector.await_all_recorded(deadline, id)
@@ -82,6 +82,6 @@ class CommandClient(Client):
         outcomes = list(map(collector.glance, range(collector.size) if index is None else [index]))
         faults = (each.index for each in outcomes if each.status == StatusCode.GENERAL_ERROR)
         # One of a job that its worker finished is a file that could not be written here.
-        if index is None and all(collector.record(at)[0].status for at in faults):
+        if index is None and all(collector.records[at][0].status for at in faults):
             batches.note(collector.server, batch, "uncollected", "")
         return outcomes, collector.is_stack

@@ -8,7 +8,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from poolq.collect.outcome_reader import OutcomeReader, outcome_of
-from poolq.collect.shelf import Shelf
 from poolq.collect.writing import Fetched, write_outputs, write_stack
 from poolq.outcome import Outcome
 from poolq_shared.arrays.dtypes import Array
@@ -27,7 +26,7 @@ from poolq_shared.tiling.blueprint import Blueprint
 from poolq_shared.tiling.siblings import JoinedAssembly, is_joined
 from poolq_shared.wire.messages import Result, Tiling
 
-# A smaller batch keeps its outcomes as they are, which is quicker.
+# A smaller batch keeps the outcomes of its files as they are, which is quicker.
 _SHELVED_FROM = 20_000
 _KEPT = "Redis keeps the output, and retry_failed() or `poolq wait` writes it"
 
@@ -56,14 +55,14 @@ class Collector(OutcomeReader):
         self._taken = 0
         self._stack_error: PoolqError | None = None
         self._listed = RowList()  # The rows of its stack, until that is written.
-        # None stands for a job that is OK and whose file is written, as its record says.
+        # None stands for a job that is OK and whose file is written. A shelved one is left out.
         self._collected: dict[int, Outcome | None] = {}
         self._unfreed: dict[int, Callable[[], None]] = {}  # For outputs that Redis was to keep.
 
     @property
     def settled(self) -> bool:
         """Whether Redis keeps no output of the batch, and will get none."""
-        return len(self._collected) + self._taken >= self.size
+        return len(self._collected) + self.records.shelved + self._taken >= self.size
 
     def wait(self, ready: Callable[[], bool], deadline: float, name: str) -> bool:
         return super().wait(lambda: ready() and self.can_give(), deadline, name)
@@ -74,15 +73,15 @@ class Collector(OutcomeReader):
 
     def status(self, index: int) -> StatusCode:
         """The status of a finished job, which is an error if its file could not be written."""
-        if isinstance(self.records[index], Shelf) and not self._stack_error:
+        if self.records.is_shelved(index) and not self._stack_error:
             return StatusCode.OK
-        status = (self._collected.get(index) or self.record(index)[0]).status
+        status = (self._collected.get(index) or self.records[index][0]).status
         return self._stack_error.status if self._stack_error and not status else status
 
     def conclude(self) -> StatusCode:
         """Writes a finished batch's files. Gives OK, or the first failure by index."""
-        is_written = len(self._collected) == self.size and not any(self._collected.values())
-        unwritten = [] if is_written else self._unwritten(range(self.size))
+        with self._lock:
+            unwritten = sorted(self._unwritten([*self.records.at_hand]))
         self.write_files(unwritten)
         doubtful = range(self.size) if self._stack_error else unwritten
         return next(filter(None, map(self.status, doubtful)), StatusCode.OK)
@@ -92,8 +91,8 @@ class Collector(OutcomeReader):
 
         With `keep`, Redis keeps the output too, until this is called without.
         """
-        if index not in self._collected:
-            result, entry = self.record(index)
+        if not self._has(index):
+            result, entry = self.records[index]
             self._collect(entry, entry.report.results if with_neighbours else [result], keep)
         if self._unfreed and not keep and (free := self._unfreed.pop(index, None)):
             free()
@@ -101,7 +100,7 @@ class Collector(OutcomeReader):
 
     def has_collected(self, index: int) -> bool:
         """Whether Redis is done with it."""
-        return index in self._collected and index not in self._unfreed
+        return self._has(index) and index not in self._unfreed
 
     def let_go(self, index: int) -> None:
         """Its only handle is gone. A finalizer calls this, so it takes no lock."""
@@ -113,7 +112,7 @@ class Collector(OutcomeReader):
     def collect(self, indices: Iterable[int], *, keep: bool = False) -> None:
         """Takes the outputs of these finished jobs, with one read for each request."""
         wanted: dict[int, tuple[Entry, list[Result]]] = {}
-        for result, entry in (self.record(at) for at in indices if at not in self._collected):
+        for result, entry in (self.records[at] for at in indices if not self._has(at)):
             wanted.setdefault(id(entry), (entry, []))[1].append(result)
         for entry, results in wanted.values():
             self._collect(entry, results, keep)
@@ -121,8 +120,8 @@ class Collector(OutcomeReader):
     def glance(self, index: int) -> Outcome:
         """A finished job's outcome, without taking an array from whoever is to collect it."""
         if (outcome := self._collected.get(index)) is None:
-            result, entry = self.record(index)
-            is_written = index in self._collected and result.target is not None
+            result, entry = self.records[index]
+            is_written = self._has(index) and result.target is not None
             outcome = outcome_of(
                 result, entry, result.target.output if is_written and result.target else None
             )
@@ -133,7 +132,7 @@ class Collector(OutcomeReader):
     @property
     def gives_rows(self) -> bool | None:
         """None unless its jobs are the rows of a stack that is returned; else whether by concat."""
-        target = self.record(self.arrivals[0])[0].target if self.arrivals else None
+        target = self.records[self.records.arrivals[0]][0].target if self.records.arrivals else None
         return target.row.concat if target and target.row and not target.path else None
 
     def write_files(self, indices: Iterable[int], *, again: bool = False) -> None:
@@ -145,16 +144,16 @@ class Collector(OutcomeReader):
                 if (
                     again
                     and (old := self._collected.get(index))
-                    and old.status != self.record(index)[0].status
+                    and old.status != self.records[index][0].status
                 ):
                     del self._collected[index]
                     self._stack_written = False
                 if (
-                    index not in self._collected
+                    not self._has(index)
                     and index in self.records
-                    and self.record(index)[0].file_target
+                    and self.records[index][0].file_target
                 ):
-                    neighbours = self.record(index)[1].report.results
+                    neighbours = self.records[index][1].report.results
                     all_files = not any(
                         each.tensors and not each.file_target for each in neighbours
                     )
@@ -165,15 +164,15 @@ class Collector(OutcomeReader):
     def oldest(self) -> int:
         """The finished job that came first, of those not taken."""
         with self._lock:
-            return next(iter(self.records))
+            return next(iter(self.records.at_hand))
 
     def take(self, index: int) -> Outcome:
         """A finished job's outcome, of which neither this collector nor Redis keeps anything."""
         with self._lock:
             outcome = self.outcome(index, with_neighbours=True)
-            _, entry = self.record(index)
-            del self.records[index], self._collected[index]
-            self.arrivals.clear()
+            _, entry = self.records[index]
+            self.records.forget(index)
+            del self._collected[index]
             self._taken += 1
         if outcome.status:
             batches.release(self.server, entry.inputs, [index])
@@ -181,13 +180,13 @@ class Collector(OutcomeReader):
 
     def collect_finished(self, *, keep: bool = False) -> bool:
         """Takes every finished output that has a handle out of Redis. Returns whether any was."""
-        before = len(self._collected)
+        before = len(self._collected) + self.records.shelved
         while self.refresh():
             pass
         with self._lock:
-            finished = self.records.keys() - self._collected.keys()
+            finished = self.records.at_hand.keys() - self._collected.keys()
             self.collect(finished if self.held is None else finished & self.held.copy(), keep=keep)
-        return len(self._collected) > before
+        return len(self._collected) + self.records.shelved > before
 
     def discard(self) -> None:
         super().discard()
@@ -200,14 +199,22 @@ class Collector(OutcomeReader):
         self.is_stack |= target is not None and target.row is not None
         if self.is_stack:
             self._listed.add(entry.report.listed)
-        if self.is_owner and isinstance(self._assembly, DiskAssembly):
+        written: list[int] = []
+        if entry.report.is_all_saved and not self.on_collected:
+            written = [each.index for each in results]
+        elif self.is_owner and isinstance(self._assembly, DiskAssembly):
             self._collect(entry, results)
         elif self.is_owner and target:
             self._collect(entry, [each for each in results if not each.tensors or each.file_target])
-            indices = [each.index for each in results] if self.size >= _SHELVED_FROM else []
-            if indices and not self._unwritten(indices):
-                return self._keep(dict.fromkeys(indices, Shelf(entry)))
-        return super()._note(entry)
+            if self.size >= _SHELVED_FROM:
+                new = (each.index for each in results if each.index not in self.records.at_hand)
+                written = [index for index in new if self._collected.get(index, 1) is None]
+                for index in written:
+                    del self._collected[index]
+        self.records.keep(entry, written)
+
+    def _has(self, index: int) -> bool:
+        return index in self._collected or self.records.is_shelved(index)
 
     def _unwritten(self, indices: Sequence[int]) -> list[int]:
         """Those that are not known to be OK and in their files."""
@@ -222,9 +229,8 @@ class Collector(OutcomeReader):
     def _collect(self, entry: Entry, results: Iterable[Result], keep: bool = False) -> None:
         """Outputs are freed only once they are safe here, so an interruption loses none."""
         with self._lock:
-            results = [result for result in results if result.index not in self._collected]
-            are_written = entry.report.is_all_saved or all(map(_is_written, results))
-            if are_written and not self.on_collected:
+            results = [result for result in results if not self._has(result.index)]
+            if not self.on_collected and all(map(_is_written, results)):
                 self._collected.update(dict.fromkeys([result.index for result in results]))
                 return
             wanted = [(result.index, result.tensors) for result in results]

@@ -4,12 +4,12 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-from poolq.collect.shelf import Shelf
+from poolq.collect.finished_jobs import FinishedJobs
 from poolq.outcome import Outcome
 from poolq_shared.errors import NotFound, invalid
 from poolq_shared.ledger import batches, fleet, overview
@@ -61,19 +61,15 @@ class OutcomeReader:
         self.server = server
         self.batch = batch
         self.size = size  # The jobs that are known to be recorded.
-        self.records: dict[int, tuple[Result, Entry] | Shelf] = {}
-        self.arrivals: list[int] = []
+        self.records = FinishedJobs()
         self.is_owner = owner
         self._is_whole = False
         self.position = self._trimmed = (0, 0)
         self._lock = threading.RLock()
 
-    def record(self, index: int) -> tuple[Result, Entry]:
-        found = self.records[index]
-        return found.record(index) if isinstance(found, Shelf) else found
-
     def has_cancelled(self) -> bool:
-        return any(result.status == StatusCode.INFER_CANCELLED for result, _ in self._unshelved())
+        results = (result for result, _ in self.records.at_hand.values())
+        return any(result.status == StatusCode.INFER_CANCELLED for result in results)
 
     def confirm(self, name: str) -> None:
         """Raises NotFound unless Redis holds every job that it is known to have recorded."""
@@ -141,24 +137,15 @@ class OutcomeReader:
         while self.refresh():
             pass
         kept = defaultdict(list)
-        for result, entry in self._unshelved():
+        for result, entry in self.records.at_hand.values():
             if result.status != StatusCode.INFER_CANCELLED:
                 kept[entry.inputs if result.status else entry.outputs].append(result.index)
         for store, jobs in kept.items():
             if store:  # An output that its worker wrote has none.
                 batches.release(self.server, store, jobs)
 
-    def _unshelved(self) -> Iterator[tuple[Result, Entry]]:
-        return (each for each in self.records.values() if not isinstance(each, Shelf))
-
     def _note(self, entry: Entry) -> None:
-        self._keep({result.index: (result, entry) for result in entry.report.results})
-
-    def _keep(self, records: Mapping[int, tuple[Result, Entry] | Shelf]) -> None:
-        # A job comes twice only if Redis lost its last writes, and with them the first output.
-        new = [index for index in records if index not in self.records]
-        self.records.update(records)
-        self.arrivals += new
+        self.records.keep(entry)
 
     def while_waiting(self) -> None:
         """Runs about once a second in a wait."""

@@ -50,5 +50,5 @@ def write_stack(reader: OutcomeReader, listed: RowList) -> None:
         raise InferCancelled("the stack was cancelled; run it again to pool the missing rows")
     if not reader.is_owner and batches.noted(server, batch, "growing"):
         raise GeneralError("the stack's producer has not submitted all its inputs")
-    first = next(filter(None, (reader.record(index)[0].target for index in indices)))
+    first = next(filter(None, (reader.records[index][0].target for index in indices)))
     batches.note(server, batch, "stacked", Stack.of(first).finish(first, listed, reader.size))

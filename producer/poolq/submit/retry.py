@@ -23,7 +23,7 @@ _NOT_KEPT = "; Redis does not hold all its inputs for a retry, so submit it agai
 def resubmit_failed(session: Session, old: Collector) -> Collector:
     server = session.server
     failed = defaultdict(list)
-    for result, entry in map(old.record, sorted(old.records)):
+    for _, (result, entry) in sorted(old.records.at_hand.items()):
         if result.status not in (StatusCode.OK, StatusCode.INFER_CANCELLED):
             failed[entry.inputs].append(result)
     joins = batches.noted(server, old.batch, "stacked")

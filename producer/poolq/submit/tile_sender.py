@@ -78,7 +78,7 @@ class TileSender:
                 break
             while self._checked < collector.size:
                 collector.wait(
-                    lambda: len(collector.arrivals) > self._checked, math.inf, "the tiles"
+                    lambda: len(collector.records.arrivals) > self._checked, math.inf, "the tiles"
                 )
                 self._raise_failure()
         self._job.check_unchanged()
@@ -109,9 +109,9 @@ class TileSender:
 
     def _raise_failure(self) -> None:
         collector = self.collector
-        for index in collector.arrivals[self._checked :]:
+        for index in collector.records.arrivals[self._checked :]:
             self._checked += 1
-            if (result := collector.record(index)[0]).status:
+            if (result := collector.records[index][0]).status:
                 raise error_for(result.status, result.message)
         if collector.tile_error is not None:
             raise collector.tile_error
