@@ -1,6 +1,7 @@
 """Packs a batch's small jobs into requests, and records those in the ledger."""
 
 import hashlib
+import itertools
 import math
 import time
 from collections.abc import Iterable, Sequence
@@ -28,7 +29,6 @@ _PACK_JOBS = 256
 _PACK_BYTES = 2 * CHUNK
 # A stack's files cost the least of all jobs, so a request takes this many times as many.
 _ROWS_PER_JOB = 4
-_RAMP = 2
 # Files that workers read do not pass through Redis.
 _READ_WEIGHT = _PACK_BYTES / 2**26
 _DESCRIBED_WEIGHT = _PACK_BYTES / MAX_METADATA_BYTES
@@ -53,7 +53,7 @@ class PackCounter:
         share = max(self._expected, self.total) // (_REQUESTS_PER_SLOT * self._slots)
         # Packs of rows are long, so they grow and shrink, and the slots start and end together.
         left = self._expected - self.total if self._expected > self.total else self.total
-        rows = min(self.total // _RAMP, left) // self._slots
+        rows = min(self.total // 2, left) // self._slots
         rows = min(max(rows, self._most // 2), self._most * _ROWS_PER_JOB)
         self._most_jobs, self._most_rows = min(share, self._most), min(share, rows)
 
@@ -74,6 +74,22 @@ class PackCounter:
         # An array beyond one chunk is not copied, so it must go before the caller can change it.
         alone = sent > CHUNK or config.performance == "latency"
         return alone or self.jobs >= most or self._bytes >= _PACK_BYTES
+
+    def add_followers(
+        self, files: Iterable[Follower], returned: int, described: int
+    ) -> tuple[list[Follower], bool]:
+        """As `add`, for as many as there is room for. Returns those too."""
+        taken, weight, shared = [], self._bytes, returned + described * _DESCRIBED_WEIGHT
+        for file in itertools.islice(files, max(self._most_rows - self.jobs, 0)):
+            taken.append(file)
+            id, source, real, version = file
+            own = len(id) + len(source) + len(real)
+            weight += shared + version[0] * _READ_WEIGHT + own * _DESCRIBED_WEIGHT
+            if weight >= _PACK_BYTES:
+                break
+        self.total += len(taken)
+        self.jobs, self._bytes = self.jobs + len(taken), weight
+        return taken, self.jobs >= self._most_rows or weight >= _PACK_BYTES
 
 
 class Packer:
@@ -157,14 +173,8 @@ class Packer:
         """Gives the last job as many of these followers as its request has room for."""
         if not self._specs:
             return
-        add, config, leader = self._counter.add, self._config, self._specs[-1]
-        shared, taken, is_full = _described(leader), list[Follower](), False
-        for file in files:
-            taken.append(file)
-            id, source, real, version = file
-            described = shared + len(id) + len(source) + len(real)
-            if is_full := add(config, 0, output_bytes, version[0], described, True):
-                break
+        leader = self._specs[-1]
+        taken, is_full = self._counter.add_followers(files, output_bytes, _described(leader))
         leader.followers = Followers(settings, taken) if taken else None
         self._room += len(taken) * (output_bytes + _JOB_OVERHEAD)
         if is_full:

@@ -33,8 +33,8 @@ from poolq_shared.storage.paths import remove
 
 # The rows of a table that are written, and later read, at once.
 _BLOCKS_IN_A_GROUP = 8
-# One is read and one is checked while one is written.
-_BLOCKS_AT_ONCE = 3
+# One is read and checked while one is written.
+_BLOCKS_AT_ONCE = 2
 
 _Run = list[int]  # Where rows go, where they lie in their block, and how many follow each other.
 
@@ -99,12 +99,14 @@ class _Places:
         self._has_twins = bool((self._hashes[1:] == self._hashes[:-1]).any())
 
     def runs(self, block: Block) -> list[_Run]:
-        recipes = np.array(block.recipes, "S")
         if len(block.rows) and not self._has_twins:  # Most blocks go into the matrix as they are.
             at = self._jobs.take(self._hashes.searchsorted(hash(block.recipes[0])), mode="clip")
-            if np.array_equal(self._recipes[at : at + len(recipes)], recipes):
+            if (
+                self._recipes[at:][: len(block.recipes)].tobytes()
+                == "".join(block.recipes).encode()
+            ):
                 return [[int(self._starts[at]) + block.skipped, 0, len(block.rows)]]
-        counts = np.array(block.counts, int)
+        recipes, counts = np.array(block.recipes, "S"), np.array(block.counts, int)
         hashes, own = np.unique(hashes_of(block.recipes), return_index=True)
         low, high = self._hashes.searchsorted(hashes), self._hashes.searchsorted(hashes, "right")
         many = high - low
