@@ -200,8 +200,8 @@ class Collector(OutcomeReader):
         if self.is_stack:
             self._listed.add(entry.report.listed)
         written: list[int] = []
-        if entry.report.is_all_saved and not self.on_collected:
-            written = [each.index for each in results]
+        if (saved := entry.report.saved) and not self.on_collected:
+            written = [each.index for each in results if each.target is saved.target]
         elif self.is_owner and isinstance(self._assembly, DiskAssembly):
             self._collect(entry, results)
         elif self.is_owner and target:

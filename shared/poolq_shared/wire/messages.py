@@ -159,14 +159,10 @@ class Report(msgspec.Struct, array_like=True):
     saved: Saved | None = None
 
     @property
-    def is_all_saved(self) -> bool:
-        return self.saved is not None and len(self.saved.listed) == len(self.results)
-
-    @property
     def listed(self) -> list[Listed]:
         """The rows of its OK jobs, if they are those of a stack."""
         shared, listed = (self.saved.target, self.saved.listed) if self.saved else (None, [])
-        targets = () if self.is_all_saved else (result.target for result in self.results)
+        targets = (r.target for r in self.results) if len(listed) < len(self.results) else ()
         return listed + [Listed.of(each) for each in targets if each and each is not shared]
 
 

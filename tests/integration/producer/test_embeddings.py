@@ -1,8 +1,11 @@
 """Stored features become tables: through workers that read paths, through Redis, and direct."""
 
 import csv
+import gc
 import io
+import os
 import signal
+import sys
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
@@ -294,6 +297,22 @@ def test_rows_that_follow_each_other_are_named_resumed_and_retried_as_any(small,
     assert Path("e.ids.txt").read_text().splitlines() == ids
     again = small.client.map(iter(inputs), OF_TOKENS, out="e.npy", stack=True)
     assert {each.message for each in again.outcomes(timeout=60)} == {"the output was up to date"}
+
+
+def test_a_producer_keeps_no_objects_for_each_file_of_a_stack(small):
+    (folder := small.data / "many").mkdir()
+    np.save(folder / "x.npy", np.ones((2, 4), np.float32))
+    names = [str(folder / f"{n}.npy") for n in range(20_000)]
+    for name in names[:5000] + names[5001:]:
+        os.link(folder / "x.npy", name)
+    small.client.map(names[:99], OF_TOKENS, out=folder / "few.npy", stack=True).wait(60)
+    before = sys.getallocatedblocks()
+    batch = small.client.map(names, OF_TOKENS, out=folder / "e.npy", stack=True)
+    assert batch.wait(60) == StatusCode.NOT_FOUND
+    gc.collect()
+    assert sys.getallocatedblocks() - before < len(names) / 2
+    assert [each.index for each in batch.outcomes() if each.status] == [5000]
+    assert np.load(folder / "e.npy").shape == (19_999, 4)
 
 
 def test_a_table_is_written_and_resumed_in_bounded_memory(here):

@@ -13,7 +13,7 @@ from poolq_shared.outputs.row_list import Listed, RowList
 from poolq_shared.outputs.stack import Stack
 from poolq_shared.outputs.target import Row, Target
 from poolq_shared.status import StatusCode
-from poolq_shared.wire.messages import FORMAT, decode_request
+from poolq_shared.wire.messages import FORMAT, decode_report, decode_request
 from tests import folder_sample, pyramid_sample, table_sample
 from tests import ledger_sample as sample
 from tests.marks import MAX2, assert_max2, plain
@@ -55,6 +55,19 @@ def test_the_followers_of_format_2_become_jobs():
     assert job.target == Target(
         b"/e.npy", recipe="0ac20ddb30420f23ce685b1917d70c", row=Row(8, b"b.npy")
     )
+
+
+def test_the_saved_rows_of_format_2_get_their_stacks_target():
+    report = decode_report(
+        b"\x93\x92\x92\x07\x00\x93\x08\xfb\xa4gone\x90"
+        b"\x92\x82\xa4path\xc4\x06/e.npy\xa3row\x82\xa8position\x07\xa2id\xc4\x05a.npy"
+        b"\x91\x93\x07\xc4\x05a.npy\xa2c7"
+    )
+    assert [each.target for each in report.results] == [
+        Target(b"/e.npy", row=Row(7, b"a.npy")),
+        None,
+    ]
+    assert report.listed == [Listed(7, b"a.npy", "c7")]
 
 
 def test_a_batch_of_a_newer_format_is_not_implemented(fleet):
