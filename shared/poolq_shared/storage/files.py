@@ -19,7 +19,7 @@ from poolq_shared.storage.locations import Location, is_allowed
 from poolq_shared.storage.paths import (
     open_without_waiting,
     real_path,
-    sync_all,
+    sync_sent,
     write_new,
     write_whole,
 )
@@ -194,7 +194,7 @@ class FileTree(Tree):
 
     def flush(self) -> None:
         paths, self._unsynced, self._made = self._unsynced, set(), {}
-        sync_all(paths)
+        sync_sent(sorted(paths))
 
     def _check_root(self) -> None:
         try:

@@ -5,7 +5,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from poolq_shared.host import threads
@@ -84,11 +84,20 @@ def sync_all(paths: Iterable[str | os.PathLike[str]]) -> None:
     names = sorted(os.fspath(path) for path in paths)
     for name in names:
         descriptor = os.open(name, os.O_RDONLY)
-        # `posix_fadvise` would start it too, but then interrupts every core.
-        _LIBC.sync_file_range(descriptor, _WHOLE_FILE, _WHOLE_FILE, _SYNC_FILE_RANGE_WRITE)
+        _send_to_disk(descriptor)
         os.close(descriptor)
-    for some in (names[-1:], names[:-1]):  # Once the last is written, so are most.
+    sync_sent(names)
+
+
+def sync_sent(names: Sequence[str]) -> None:
+    """Of files that are on their way to the disk. Once the last is written, so are most."""
+    for some in (names[-1:], names[:-1]):
         threads.each(sync, some, _SYNC_THREADS)
+
+
+def _send_to_disk(descriptor: int) -> None:
+    """`posix_fadvise` would start that too, but then interrupts every core."""
+    _LIBC.sync_file_range(descriptor, _WHOLE_FILE, _WHOLE_FILE, _SYNC_FILE_RANGE_WRITE)
 
 
 def write_at(descriptor: int, data: memoryview, position: int) -> None:
@@ -98,9 +107,11 @@ def write_at(descriptor: int, data: memoryview, position: int) -> None:
 
 
 def write_new(path: str, data: Bytes) -> None:
+    """It is on its way to the disk when this returns."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
         write_at(descriptor, memoryview(data).cast("B"), 0)
+        _send_to_disk(descriptor)
     finally:
         os.close(descriptor)
 

@@ -6,7 +6,7 @@ It runs once for each round of tiles, and keeps nothing in between, so any worke
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -36,8 +36,6 @@ from poolq_worker.run.work import Work
 # Tiles that are recorded in one round. Cancelling the job cancels them all in one script.
 _MOST_TILES = 2048
 _MOST_PACKED, _MOST_PACKED_REMOTE = 256, 32
-# Of the tiles that are left, this share goes into the next request for each slot.
-_SHARE = 0.75
 # A small tile takes about as long as Redis does for this many requests.
 _REQUESTS_PER_TILE = 24
 _FULL_PAUSE = 0.2
@@ -136,7 +134,8 @@ def _hand_out(
         for index, tile in enumerate(pending, first)
     ]
     slots = sum(worker.slots for worker in live_workers(work.server)) or 1
-    for at, size in _packs(spec, len(jobs), slots):
+    size = _pack_size(spec, len(jobs), slots)
+    for at in range(0, len(jobs), size):
         pack = jobs[at : at + size]
         new = recording.NewRequest(
             batch=tiling.batch,
@@ -156,18 +155,13 @@ def _hand_out(
             time.sleep(_FULL_PAUSE)
 
 
-def _packs(spec: JobSpec, tiles: int, slots: int) -> Iterator[tuple[int, int]]:
-    """The start and size of each request. They shrink, so that all slots finish together.
+def _pack_size(spec: JobSpec, tiles: int, slots: int) -> int:
+    """Tiles overlap their waits only within a request, so each slot gets as few as may be.
 
-    In a large fleet they stop shrinking where Redis would take longer over them than their slots.
-    Tiles that wait for a store overlap within a request, so theirs are all of one size.
+    A slow slot hands its own back. In a large fleet, Redis must not take longer than the slots.
     """
-    most = max(1, min(_MOST_PACKED, MAX_REQUEST_BYTES // 2 // len(encode(spec))))
+    most = _MOST_PACKED_REMOTE if is_remote(spec) else _MOST_PACKED
     least = min(math.isqrt(tiles // _REQUESTS_PER_TILE), 2 * slots // _REQUESTS_PER_TILE)
-    waves, at = -(-tiles // (slots * _MOST_PACKED_REMOTE)), 0
-    while at < tiles:
-        share = tiles / waves if is_remote(spec) else (tiles - at) * _SHARE
-        size = min(most, max(math.ceil(share / slots), 0 if is_remote(spec) else least))
-        starts = range(at, min(tiles, at + size * slots), size)
-        yield from ((start, size) for start in starts)
-        at += size * slots
+    waves = math.ceil(tiles / (slots * most))
+    size = max(math.ceil(tiles / (waves * slots)), 0 if is_remote(spec) else least)
+    return max(1, min(size, MAX_REQUEST_BYTES // 2 // len(encode(spec))))
