@@ -1,12 +1,12 @@
 """Writes the usual encodings of Zarr, a chunk on each thread."""
 
 import gzip
-import itertools
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice, product
 from typing import Any
 
 import google_crc32c
@@ -15,7 +15,7 @@ import numcodecs
 import numpy as np
 
 from poolq_shared.arrays import boxes
-from poolq_shared.arrays.boxes import Box, cells, overlap, slices
+from poolq_shared.arrays.boxes import Box, Shape, cells, overlap, slices
 from poolq_shared.arrays.dtypes import Array, contiguous
 from poolq_shared.formats.zarr_chunks import ABSENT, CHECKSUM_BYTES, Chunks
 from poolq_shared.host import threads
@@ -28,6 +28,8 @@ _BATCH_BYTES = 2**26
 _BLOSC_HEADER_BYTES = 16
 
 Position = tuple[int, ...]
+# A chunk, where its values lie in a box, and whether that has them all.
+_Cut = tuple[Position, tuple[slice, ...], bool]
 
 
 @dataclass
@@ -64,9 +66,8 @@ class ChunkWriter:
     def write(self, box: Box, array: Array) -> None:
         own = self._array
         if not own.encoding.index_at:
-            threads.each(
-                partial(self._write_chunk, box, array), cells(box, own.chunks), own.threads
-            )
+            chunks = _cut(box, own.chunks, own.shape)
+            threads.each(partial(self._write_chunk, box, array), chunks, own.threads)
             return
         rest = (
             cell
@@ -74,7 +75,7 @@ class ChunkWriter:
             for cell in cells(overlap(file, box), own.chunks)
         )
         most = max(1, _BATCH_BYTES // (math.prod(own.chunks) * array.itemsize))
-        while some := list(itertools.islice(rest, most)):
+        while some := list(islice(rest, most)):
             values = [array[slices(overlap(cell, box), box)] for _, cell in some]
             encoded = threads.gather(self._encode_for_shard, values, min(own.threads, own_cores()))
             full = [
@@ -84,14 +85,15 @@ class ChunkWriter:
             ]
             threads.each(self._write_shard, full, own.folder.threads)
 
-    def _write_chunk(self, box: Box, array: Array, cell: tuple[Position, Box]) -> None:
-        own, (position, chunk) = self._array, cell
-        held, common = overlap(chunk, boxes.whole(own.shape)), overlap(chunk, box)
-        values, stored = array[slices(common, box)], self._take_stored(position)
-        if common != held:
+    def _write_chunk(self, box: Box, array: Array, cut: _Cut) -> None:
+        own, (position, place, is_whole) = self._array, cut
+        values, stored = array[place], self._take_stored(position)
+        if not is_whole:
+            chunk = tuple((n * s, (n + 1) * s) for n, s in zip(position, own.chunks, strict=True))
+            held = overlap(chunk, boxes.whole(own.shape))
             values = own.read(held)
-            values[slices(common, held)] = array[slices(common, box)]
-        if common != held or not self._is_blank(values):
+            values[slices(overlap(chunk, box), held)] = array[place]
+        if not (is_whole and self._is_blank(values)):
             own.folder.write(own.key_of(position), stored or self._encode(values))
 
     def _encode_for_shard(self, values: Array) -> Bytes | None:
@@ -147,6 +149,17 @@ class ChunkWriter:
             chunk[slices(boxes.whole(values.shape))] = values
         data = _ENCODERS[name](chunk.view(self._bits).reshape(-1), settings)
         return _with_checksum(bytes(data)) if checksum else data
+
+
+def _cut(box: Box, chunks: Shape, shape: Shape) -> Iterator[_Cut]:
+    """An axis at a time, since the same for each small chunk would cost a tenth of encoding it."""
+    numbers, places, wholes = [], [], []
+    for (start, stop), step, size in zip(box, chunks, shape, strict=True):
+        numbers.append(range(start // step, -(-stop // step)))
+        ends = [(n * step, min((n + 1) * step, size)) for n in numbers[-1]]
+        places.append([slice(max(a - start, 0), b - start) for a, b in ends])
+        wholes.append([start <= a and b <= stop for a, b in ends])
+    return zip(product(*numbers), product(*places), map(all, product(*wholes)), strict=True)
 
 
 def _stored_as(array: Chunks) -> object:

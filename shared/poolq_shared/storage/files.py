@@ -181,8 +181,9 @@ class FileTree(Tree):
             self.locate(key)
             folder = str(self.locate(above))
             for part in itertools.accumulate(above.split("/") if above else (), os.path.join):
-                (self.root / part).mkdir(exist_ok=True)  # Never the root, if that has gone.
-                self._unsynced.add(str(self.root / part))
+                if (made := f"{self.root}/{part}") not in self._unsynced:
+                    Path(made).mkdir(exist_ok=True)  # Never the root, if that has gone.
+                    self._unsynced.add(made)
             self._unsynced.add(str(self.root))
             self._made[above] = folder
         path = f"{folder}/{name}"

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -67,18 +68,21 @@ def _pool_part(run: Run, plan: Plan, box: Box, held: TileSource) -> Sequence[Arr
     return [output, *(to_whole(plan, box, span, each) for each in indices)]
 
 
-@lru_cache(maxsize=256)
 def pooling_of(plan: Plan, box: Box) -> Pooling:
-    plain = replace(
-        plan.pooling, layout=plan.layout, color="RAW", index_mode="image", index_type="int64"
-    )
-    if plain.output_size is not None:
-        return replace(
-            plain, output_size=[stop - start for start, stop in (box[at] for at in plan.pooled)]
-        )
+    if plan.pooling.output_size is not None:
+        return _pooling_of(plan, output_size=tuple(box[at][1] - box[at][0] for at in plan.pooled))
     pads = []
     for at, axis in plan.axes.items():
         low, high = axis.bounds(*box[at])
         pads.append((max(-low, 0), min(max(high - axis.size, 0), axis.after)))
     # The span ends with its last window, so ceil mode only restores what overhung in the whole.
-    return replace(plain, pad=pads, ceil_mode=True)
+    return _pooling_of(plan, pad=tuple(pads), ceil_mode=True)
+
+
+@lru_cache(maxsize=256)
+def _pooling_of(plan: Plan, **own: Any) -> Pooling:
+    """Most boxes of a job share theirs."""
+    plain = replace(
+        plan.pooling, layout=plan.layout, color="RAW", index_mode="image", index_type="int64"
+    )
+    return replace(plain, **own)
