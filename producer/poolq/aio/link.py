@@ -26,6 +26,7 @@ class Link:
     def require_open(self) -> None:
         if self.session.is_closing:
             raise closed()
+        self.waiter.require_own_loop()
 
     def submitting(self, call: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
         return self._follow(asyncio.wrap_future(self._threads.submit(call, *arguments)))

@@ -1,6 +1,8 @@
 """The `poolq` command."""
 
+import errno
 import io
+import os
 import sys
 import warnings
 from functools import cache
@@ -67,6 +69,7 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _warn_once(str(message))
     try:
         code = poolq.main(prog_name="poolq", standalone_mode=False)
+        sys.stdout.flush()
     except click.ClickException as error:
         error.show()
         code = error.exit_code
@@ -76,5 +79,12 @@ def main() -> None:
         code = 130
     except PoolqError as error:
         say(error)
+        code = 1
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EPIPE):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or leaving would retry.
+        if error.errno != errno.EPIPE:
+            say(f"{error.filename or 'The output'} cannot be written: {error.strerror}.")
         code = 1
     sys.exit(code)

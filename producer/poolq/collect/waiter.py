@@ -78,12 +78,17 @@ class Waiter:
 
     def __init__(self, server: Server) -> None:
         self._server, self._pool = server, open_async_pool(server.address)
+        self._loop = asyncio.get_running_loop()
         self._watches: dict[Collector, _Watch] = {}
         self._changed: set[_Watch] = set()
         self._unread: set[_Watch] = set()
         self._reads: dict[asyncio.Task[None], list[_Watch]] = {}
         self._checked_at, self._is_closed = time.monotonic(), False
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="poolq-collect")
+
+    def require_own_loop(self) -> None:
+        if asyncio.get_running_loop() is not self._loop:
+            raise GeneralError("the client serves the event loop that opened it; connect again")
 
     def in_thread(self, call: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
         """For calls that may sit out an outage of this Redis."""
@@ -95,6 +100,7 @@ class Waiter:
         """Fails as `Collector.wait` does. With `collect`, the job's outcome is then at hand."""
         if self._is_closed:
             raise closed()
+        self.require_own_loop()
         if (watch := self._watches.get(collector)) is None:
             is_known = collector.is_owner or bool(collector.records)
             watch = _Watch(collector, name, collector.position, not is_known, is_known)

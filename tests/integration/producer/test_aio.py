@@ -431,6 +431,20 @@ async def test_a_generator_may_be_closed_once_its_stream_is_left(served):
             assert not inputs.gi_running
 
 
+def test_a_client_refuses_another_event_loop(served):
+    async def submit():
+        return await client.submit(plain(), MAX2)
+
+    with asyncio.Runner() as first:
+        client = first.run(poolq.aio.connect(served.url).__aenter__())
+        job = first.run(submit())
+        for call in (submit, job.result):
+            with pytest.raises(poolq.GeneralError, match="the event loop that opened it"):
+                asyncio.run(call())
+        assert_max2([first.run(job.result())], [plain()])
+        first.run(client.close())
+
+
 def test_a_stream_whose_inputs_wait_for_ever_times_out_and_lets_its_process_end(served):
     program = """
 import asyncio, sys, threading, numpy, poolq.aio

@@ -16,6 +16,12 @@ class Notices:
         if "floor" not in self._said and (edges := _dropped_edges(job)):
             say(f"{name}: floor mode drops edge elements ({edges}); --ceil-mode keeps them.")
             self._said.add("floor")
+        options, rank = job.arguments.options, len(job.plans[-1].pooled)
+        for flag, sizes in ("--chunks", options.chunks), ("--shards", options.shards):
+            if flag not in self._said and isinstance(sizes, tuple) and len(sizes) == 1 < rank:
+                each = ",".join(map(str, sizes * rank))
+                say(f"{flag} {sizes[0]} is for the last axis alone; for {rank} axes, give {each}.")
+                self._said.add(flag)
         if not job.is_done and (notice := loss_notice(job)) and notice not in self._said:
             say(f"{name}: {notice}.")
             self._said.add(notice)

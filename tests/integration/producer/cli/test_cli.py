@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,3 +82,22 @@ def test_an_unreachable_redis_is_named(tmp_path):
     done = cli("submit", RETINA, "-o", "y.png", *SHRINK, cwd=tmp_path)
     assert done.returncode == 1
     assert done.stderr.startswith("[ GENERAL_ERROR ] Redis at /nonexistent/redis.sock")
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_printing_to_a_full_disk_names_the_cause(unbuffered):
+    environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [*POOLQ, "devices"], stdout=full, stderr=subprocess.PIPE, text=True, env=environment
+        )
+    assert done.returncode == 1
+    assert done.stderr == "The output cannot be written: No space left on device.\n"
+
+
+def test_one_number_for_the_chunks_of_a_volume_gets_a_notice(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((4, 4, 8), np.uint8))
+    done = cli(
+        "run", "--direct", "x.npy", "--levels", 1, "--chunks", 8, "-o", "y.ome.zarr", cwd=tmp_path
+    )
+    assert done.stderr == "--chunks 8 is for the last axis alone; for 3 axes, give 8,8,8.\n"
