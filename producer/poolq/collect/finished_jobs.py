@@ -21,6 +21,7 @@ class FinishedJobs:
         self.arrivals = array("q")
         self.shelved = 0
         self._shelves: list[_Shelf | None] = []
+        self._last: tuple[object, list[int], int, int] = None, [], 0, 0
 
     def __len__(self) -> int:
         return len(self.at_hand) + self.shelved
@@ -55,13 +56,16 @@ class FinishedJobs:
         del self.at_hand[index], self.arrivals[:]
 
     def _shelve(self, entry: Entry, indices: Sequence[int]) -> None:
+        """After an interruption the entry comes again, and this then finishes what it began."""
         shelves, shelf = self._shelves, _Shelf(entry)
         shelves += [None] * (max(indices, default=0) + 1 - len(shelves))
-        new = [index for index in indices if shelves[index] is None]
+        if self._last[0] != entry.position:
+            new = [index for index in indices if shelves[index] is None]
+            self._last = entry.position, new, self.shelved, len(self.arrivals)
+        _, new, before, at = self._last
         for index in new:
             shelves[index] = shelf
-        self.shelved += len(new)
-        self.arrivals.fromlist(new)
+        self.arrivals[at : at + len(new)], self.shelved = array("q", new), before + len(new)
 
 
 class _Shelf:

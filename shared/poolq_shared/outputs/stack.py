@@ -137,7 +137,9 @@ class Stack(Matrix):
             if any(old_ids):
                 self._outputs.remove(ids_path(self._path))
 
-        with records.writing(self._path):
+        # Two handles of one batch would remove each other's drafts.
+        turn = self._outputs.locked(self._path.with_name(f"{self._path.name}.rows"))
+        with records.writing(self._path), turn:
             blocks = self.rows.blocks()
             (old_matrix, *old_ids), block = threads.together(
                 self.check_free, partial(next, blocks, None)
@@ -147,7 +149,8 @@ class Stack(Matrix):
             if is_new := not old_matrix or old_matrix.recipe != recipe:
                 blocks = itertools.chain([block] if block else [], blocks)
                 name = self.rows.folder / secrets.token_hex(8)
-                write_matrix(matrix, listed, blocks, name, before_publishing)
+                with records.unless_done(matrix):
+                    write_matrix(matrix, listed, blocks, name, before_publishing)
             steps = [
                 partial(self._write_ids, target, listed)
                 for target, old in zip(ids, old_ids, strict=True)

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -21,6 +22,7 @@ import safetensors.numpy
 import poolq
 from poolq import Pooling, StatusCode
 from poolq.collect import collector
+from poolq.collect.finished_jobs import FinishedJobs
 from poolq_shared import formats
 from tests.tables import command, table_at
 
@@ -297,6 +299,51 @@ def test_rows_that_follow_each_other_are_named_resumed_and_retried_as_any(small,
     assert Path("e.ids.txt").read_text().splitlines() == ids
     again = small.client.map(iter(inputs), OF_TOKENS, out="e.npy", stack=True)
     assert {each.message for each in again.outcomes(timeout=60)} == {"the output was up to date"}
+
+
+@pytest.fixture
+def rows_by_path(small, tmp_path):
+    """Files that the workers may read, and their means."""
+    (folder := small.data / tmp_path.name).mkdir()
+    arrays, paths = RANDOM.random((99, 2, 4), np.float32), [folder / f"{n}.npy" for n in range(99)]
+    for path, x in zip(paths, arrays, strict=True):
+        np.save(path, x)
+    return paths, arrays.mean(1)
+
+
+def test_two_handles_may_finish_one_stack_at_once(small, rows_by_path):
+    paths, means = rows_by_path
+    out = paths[0].with_name("e.npy")
+    for turn in range(8):
+        order = np.roll(range(len(paths)), turn)
+        batch = small.client.map([paths[at] for at in order], OF_TOKENS, out=out, stack=True)
+        with ThreadPoolExecutor() as threads:
+            statuses = threads.map(
+                lambda each: each.wait(60), (batch, small.client.batch(batch.id))
+            )
+        assert list(statuses) == [StatusCode.OK] * 2
+        np.testing.assert_allclose(np.load(out), means[order], 1e-6)
+        assert out.with_name("e.ids.txt").read_text().split() == [str(paths[at]) for at in order]
+
+
+def test_a_wait_that_is_interrupted_as_it_takes_in_rows_can_be_repeated(small, rows_by_path):
+    paths, means = rows_by_path
+
+    def interrupt(frame, event, _):
+        if frame.f_code is FinishedJobs._shelve.__code__:
+            if "index" in frame.f_locals and any(frame.f_locals["shelves"]):
+                raise KeyboardInterrupt
+            return interrupt
+        return None
+
+    batch = small.client.map(paths, OF_TOKENS, out=paths[0].with_name("e.npy"), stack=True)
+    batch = small.client.batch(batch.id)
+    sys.settrace(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        batch.wait(60)
+    assert batch.wait(60) == StatusCode.OK
+    assert sorted(each.index for each in batch.outcomes(ordered=False)) == list(range(len(paths)))
+    np.testing.assert_allclose(np.load(paths[0].with_name("e.npy")), means, 1e-6)
 
 
 def test_a_producer_keeps_no_objects_for_each_file_of_a_stack(small):

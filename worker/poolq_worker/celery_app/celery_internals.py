@@ -31,6 +31,19 @@ class QuickPool(prefork.TaskPool):  # type: ignore[misc]
     Pool = _ForksAtFirst
 
 
+def end_quietly_if_orphaned() -> None:
+    """A slot's first word to its parent would end in a traceback, if that was killed meanwhile."""
+    announce = asynpool.Worker.on_loop_start
+
+    def announce_or_end(slot: Any, pid: int) -> None:
+        try:
+            announce(slot, pid)
+        except BrokenPipeError:
+            os._exit(0)
+
+    asynpool.Worker.on_loop_start = announce_or_end
+
+
 def running_deliveries() -> list[str]:
     """The ids of the messages that this worker has taken and not finished."""
     return list(state.requests)

@@ -13,6 +13,7 @@ from celery import signals
 from celery.worker.request import Request
 
 from poolq_worker.celery_app.app import app
+from poolq_worker.celery_app.celery_internals import end_quietly_if_orphaned
 from poolq_worker.celery_app.heartbeat import DeadChild, note_dead_child
 from poolq_worker.celery_app.settings import ledger_server, pinned_settings, read_settings
 from poolq_worker.run.logs import configure_logging
@@ -56,6 +57,7 @@ def _set_up_slot(**_: Any) -> None:
     """systemd and SLURM send SIGTERM to every process. The parent then waits for its slots."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     threading.Thread(target=_exit_when_the_parent_asks, daemon=True).start()
+    end_quietly_if_orphaned()
 
 
 def _exit_when_the_parent_asks() -> None:

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -163,3 +165,20 @@ def test_a_cancelled_job_never_starts_later_and_frees_its_tensors(fleet):
     assert [outcome.attempts for outcome in outcomes] == [0, 0, 1]
     assert fleet.redis.keys("poolq:*puts:*") == []
     assert fleet.redis.raw.hget("poolq:room", "total") == b"0"
+
+
+def test_a_slot_whose_parent_was_killed_as_it_started_ends_with_no_traceback():
+    program = """
+import billiard
+from celery.concurrency.asynpool import Worker
+from poolq_worker.celery_app.celery_internals import end_quietly_if_orphaned
+
+slot = Worker(billiard.SimpleQueue(), billiard.SimpleQueue())
+slot.outq._reader.close()
+end_quietly_if_orphaned()
+slot.on_loop_start(pid=0)
+print("it went on")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "Traceback" not in done.stderr
