@@ -39,7 +39,7 @@ PLANE = (1024, 1024)
 FLOOR_TARGET, PEER_TARGETS = 0.75, {"blosc-lz4:5": 1.3, "zstd:1": 1}
 READ_TARGET = 1.05
 
-_ROUNDS = 7
+_ROUNDS = 13
 # A contender sits out the remaining rounds once it has taken this long.
 _BUDGET_SECONDS = 12
 _RANDOM = np.random.default_rng()
