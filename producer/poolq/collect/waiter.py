@@ -250,10 +250,11 @@ def _look_at(watch: _Watch, waiters: dict[Any, tuple[Wanted, bool]]) -> list[Any
 
     def finished() -> list[Any]:
         watch.position, records = collector.position, collector.records
+        known = records if records.shelved else records.at_hand  # Each look asks for thousands.
         done = [
             future
             for future, (wanted, _) in waiters.items()
-            if (wanted() if callable(wanted) else wanted in records)
+            if (wanted() if callable(wanted) else wanted in known)
         ]
         return done if done and collector.can_give() else []
 
